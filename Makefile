@@ -1,0 +1,39 @@
+# Every target does its own set-up, in a local virtual environment.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(abspath $(VENV))/bin
+JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
+PIP := $(BIN)/python -m pip install --quiet
+
+.PHONY: demo test lint build clean
+
+demo: build
+	$(BIN)/python -m hmops demo
+
+test: build $(VENV)/.dev
+	$(BIN)/python -m pytest --numprocesses=$(JOBS) --dist=worksteal -q
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# Compiles the CPU kernels into the checkout, which `python -m hmops` and the tests then import.
+build: $(VENV)/.torch
+	$(BIN)/cmake -S . -B build/cpu -DCMAKE_BUILD_TYPE=Release -DPython_EXECUTABLE=$(BIN)/python --log-level=WARNING
+	$(BIN)/cmake --build build/cpu --parallel $(JOBS)
+	$(BIN)/cmake --install build/cpu --prefix .
+
+$(VENV)/.torch:
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) --constraint requirements-dev.txt torch numpy cmake
+	touch $@
+
+$(VENV)/.dev: requirements-dev.txt | $(VENV)/.torch
+	$(PIP) --requirement requirements-dev.txt
+	touch $@
+
+clean:
+	rm -rf build dist kernels/cpu/*.so
+
+include $(wildcard make/*.mk)

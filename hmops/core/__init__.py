@@ -1,0 +1,1 @@
+"""The machinery behind `define_op`. Private: import its public names from `hmops`."""

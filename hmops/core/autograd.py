@@ -1,0 +1,101 @@
+"""One Autograd-key kernel that serves plain autograd, forward mode and every level of torch.func.
+
+`custom_op`'s autograd raises under `torch.func.grad` and drops tangents, and an `autograd.Function` is lost in an
+export. A single-level Function at the Autograd key is what torch's own ops have, and behaves as they do.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from hmops.core import torch_internals as internals
+from hmops.core.backends import AUTO
+from hmops.core.primitive import unwrap
+from hmops.core.signature import as_tuple
+
+Tensors = Sequence[Tensor | None]
+
+
+class Options(NamedTuple):
+    """The keywords of every primitive. Derivatives inherit them, and so stay on a forced backend."""
+
+    backend: str
+    batch_dims: int
+
+    def bind(self, op: Callable[..., Any], *args: Any) -> Any:
+        return op(*args, backend=self.backend, batch_dims=self.batch_dims)
+
+
+class Derivatives(Protocol):
+    def is_differentiable(self, outputs: Tensors) -> Sequence[bool]: ...
+
+    def save(self, args: Sequence[Any], outputs: Tensors) -> Sequence[Any]: ...
+
+    def vjp(self, saved: Sequence[Any], cotangents: Tensors, needed: Sequence[bool], options: Options) -> Tensors: ...
+
+    def jvp(self, args: Sequence[Any], outputs: Tensors, tangents: Tensors, options: Options) -> Tensors: ...
+
+
+def _without_tensors(values: Sequence[Any]) -> list[Any]:
+    return [Tensor if isinstance(value, Tensor) else value for value in values]
+
+
+def _with_tensors(layout: Sequence[Any], tensors: Sequence[Tensor]) -> list[Any]:
+    remaining = iter(tensors)
+    return [next(remaining) if value is Tensor else value for value in layout]
+
+
+def autograd_kernel(name: str, run: Callable[..., Any], derivatives: Derivatives) -> Callable[..., Any]:
+    """`run(keyset, *args, **options)` computes the outputs below autograd."""
+
+    def forward(ctx: Any, state: tuple[Any, ...], *args: Any) -> Tensors:
+        keyset, ctx.options, grad_on, forward_ad_on = state
+        # apply() turns both AD modes off, and the outer levels of torch.func need the caller's modes back.
+        with (
+            torch.set_grad_enabled(grad_on),
+            internals.set_forward_ad_enabled(forward_ad_on),
+            internals.below_autograd(),
+        ):
+            outputs = as_tuple(ctx.options.bind(run, keyset & internals.after_autograd_keyset, *args))
+            saved = derivatives.save(args, outputs) if grad_on and any(ctx.needs_input_grad) else ()
+        ctx.differentiable = derivatives.is_differentiable(outputs)
+        constants = [out for out, varies in zip(outputs, ctx.differentiable, strict=True) if not varies]
+        ctx.mark_non_differentiable(*(out for out in constants if out is not None))
+        ctx.set_materialize_grads(False)
+        ctx.backward_layout = _without_tensors(saved)
+        ctx.save_for_backward(*(value for value in saved if isinstance(value, Tensor)))
+        everything = (*args, *constants)
+        ctx.forward_layout = _without_tensors(everything)
+        ctx.save_for_forward(*(value for value in everything if isinstance(value, Tensor)))
+        return outputs
+
+    def backward(ctx: Any, *cotangents: Tensor | None) -> Tensors:
+        needed = ctx.needs_input_grad[1:]
+        if all(cotangent is None for cotangent in cotangents):
+            return (None,) * (1 + len(needed))
+        saved = _with_tensors(ctx.backward_layout, ctx.saved_tensors)
+        return None, *derivatives.vjp(saved, cotangents, needed, ctx.options)
+
+    def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> Tensors:
+        saved = _with_tensors(ctx.forward_layout, ctx.saved_tensors)
+        args, constants = saved[: len(tangents)], iter(saved[len(tangents) :])
+        outputs = [None if varies else next(constants) for varies in ctx.differentiable]
+        if not any(ctx.differentiable):
+            return (None,) * len(outputs)
+        # The saved inputs still carry their tangents. With forward mode off, jvp(jvp) would be silently zero.
+        with internals.set_forward_ad_enabled(True):
+            results = derivatives.jvp(args, outputs, tangents, ctx.options)
+        return tuple(result if varies else None for result, varies in zip(results, ctx.differentiable, strict=True))
+
+    methods: dict[str, Any] = {method.__name__: staticmethod(method) for method in (forward, backward, jvp)}
+    methods["_compiled_autograd_key"] = staticmethod(internals.compiled_autograd_key)
+    function: Any = type(name, (internals.SingleLevelFunction,), methods)
+
+    def kernel(keyset: Any, *args: Any, backend: str = AUTO, batch_dims: int = 0) -> Any:
+        state = keyset, Options(backend, batch_dims), torch.is_grad_enabled(), internals.is_forward_ad_enabled()
+        with internals.single_level_functions_allowed():
+            return unwrap(function.apply(state, *args))
+
+    return internals.hidden_from_dynamo(kernel)

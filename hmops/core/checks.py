@@ -1,0 +1,46 @@
+"""Argument checks for shape rules. The core puts the op's name in front of each message."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hmops.kernels.interface import Spec
+
+FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+INTEGERS = (torch.int32, torch.int64)
+
+
+def check_shape(name: str, spec: Spec | Tensor, *axes: Any) -> None:
+    """Each axis is a size, or a name that stands for any size. A leading `...` stands for any axes."""
+    shape = tuple(spec.shape)
+    trailing = axes[1:] if axes and axes[0] is ... else axes
+    rank_fits = len(shape) >= len(trailing) if len(trailing) < len(axes) else len(shape) == len(axes)
+    pairs = zip(reversed(shape), reversed(trailing), strict=False)
+    if not rank_fits or not all(isinstance(axis, str) or size == axis for size, axis in pairs):
+        expected = ", ".join("..." if axis is ... else str(axis) for axis in axes)
+        raise ValueError(f"{name} has shape {list(shape)}, expected [{expected}]")
+
+
+def check_dtype(name: str, spec: Spec | Tensor, *dtypes: torch.dtype) -> None:
+    if spec.dtype not in dtypes:
+        raise TypeError(f"{name} has dtype {spec.dtype}, expected {' or '.join(map(str, dict.fromkeys(dtypes)))}")
+
+
+def check_floats(name: str, spec: Spec | None, *axes: Any) -> None:
+    if spec is not None:
+        check_shape(name, spec, *axes)
+        check_dtype(name, spec, *FLOATS)
+
+
+def check_range(name: str, value: float, low: float = -math.inf, high: float = math.inf) -> None:
+    if not (low <= value <= high and -math.inf < value < math.inf):
+        bounds = (f" from {low}" if low > -math.inf else "") + (f" to {high}" if high < math.inf else "")
+        raise ValueError(f"{name} is {value}, expected a finite number{bounds}")
+
+
+def check_tensor(op: str, name: str, value: object) -> None:
+    """For public functions that look at an argument before the primitive does."""
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{op}: {name} is a {type(value).__name__}, expected Tensor")

@@ -1,0 +1,139 @@
+"""Running a primitive on real tensors. All that follows from shapes alone is worked out once and cached."""
+
+import itertools
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hmops.core import observers
+from hmops.core.backends import AUTO, BackendError
+from hmops.core.choice import choose, warn_of_fallback
+from hmops.core.primitive import Primitive, unwrap, zeros_like_spec
+from hmops.core.torch_internals import autocast_disabled, is_profiling
+
+_CHECK_DEVICE_VALUES = os.environ.get("HMOPS_CHECK_VALUES", "0") not in ("", "0")
+_MAX_PLANS = 4096  # token counts that change every step must not grow the cache for ever
+_plans: dict[tuple[Any, ...], "Plan"] = {}
+
+
+def forget_plans() -> None:
+    """Call after anything that changes which backend would be chosen."""
+    _plans.clear()
+
+
+class Plan:
+    """How to serve every call with these shapes, dtypes, devices and options."""
+
+    def __init__(self, primitive: Primitive, args: Sequence[Any], backend: str, batch_dims: int) -> None:
+        specs = primitive.specs(args, batch_dims)
+        outputs = primitive.infer(specs)
+        row_axes = primitive.row_axes(specs)
+        flat = primitive.flat_specs(specs, row_axes)
+        self.primitive = primitive
+        self.wanted = primitive.flat_outputs(outputs, row_axes)
+        choice, kernel = choose(primitive, backend, {**flat, "wanted": self.wanted})
+        if choice.backend is None or kernel is None:
+            raise BackendError(f"{primitive.name}: the forced backend {backend!r} {choice.declined[backend]}")
+        warn_of_fallback(choice)
+        self.backend = choice.backend
+        self.kernel = primitive.rule(kernel.run)
+        if ignored := set(primitive.cotangents) - set(self.kernel.names):
+            raise TypeError(f"{primitive.name}: the {self.backend} kernel does not take {', '.join(sorted(ignored))}")
+        self.fills_out = "out" in self.kernel.names
+        self.zeros = primitive.flat_specs(primitive.zero_cotangents(self.kernel, specs), row_axes)
+        self.reshapes = {name: flat[name].shape for name in primitive.row_inputs if flat[name] != specs[name]}
+        self.is_flat = row_axes in (None, 1)
+        self.batch = tuple(args[primitive.names.index(primitive.anchor)].shape[:batch_dims])
+        self.device = specs[primitive.anchor].device
+        self.allocations = [spec and ((*self.batch, *spec.shape), spec.dtype) for spec in outputs]
+        on_host = all(specs[name] is None or specs[name].device.type == "cpu" for name in primitive.host_inputs)
+        checks = primitive.check_values and (on_host or _CHECK_DEVICE_VALUES)
+        self.check = primitive.rule(primitive.check_values) if checks else None
+
+    def run(self, args: Sequence[Any]) -> Sequence[Tensor | None]:
+        if not self.batch and not self.fills_out:
+            return self._own(self._run_sample(args, ()), args)
+        outputs = [new and torch.empty(new[0], dtype=new[1], device=self.device) for new in self.allocations]
+        if not self.batch:
+            self._run_sample(args, outputs)
+            return outputs
+        # This loop is inside the op, so a compiled graph does not depend on the batch size.
+        for index in itertools.product(*map(range, self.batch)):
+            targets = [None if output is None else output[index] for output in outputs]
+            results = self._run_sample([arg[index] if isinstance(arg, Tensor) else arg for arg in args], targets)
+            for target, result in zip(targets, results, strict=False):
+                if target is not None and result is not None:
+                    target.copy_(result.reshape(target.shape))
+        return outputs
+
+    def _run_sample(self, args: Sequence[Any], targets: Sequence[Any]) -> Sequence[Tensor | None]:
+        """Fill `targets`, or return the results if the kernel allocates its own."""
+        primitive = self.primitive
+        values = dict(zip(primitive.names, args))  # noqa: B905 (the schema fixes the count)
+        for name, shape in self.reshapes.items():
+            values[name] = values[name].reshape(shape)
+        for name, spec in self.zeros.items():
+            values[name] = zeros_like_spec(spec, values[primitive.anchor])
+        values["wanted"] = self.wanted
+        if self.check:
+            try:
+                self.check(values)
+            except ValueError as error:
+                raise ValueError(f"{primitive.name.removesuffix('_backward')}: {error}") from None
+        if not self.fills_out:
+            source = f"the {self.backend} kernel"
+            return primitive.conform(self.kernel(values), self.wanted, values[primitive.anchor], source)
+        if not self.is_flat:
+            targets = [spec and target.view(spec.shape) for target, spec in zip(targets, self.wanted, strict=True)]
+        values["out"] = primitive.Outputs._make(targets)
+        self.kernel(values)
+        return ()
+
+    def _own(self, results: Sequence[Tensor | None], args: Sequence[Any]) -> list[Tensor | None]:
+        """Results as the fake rule describes them: contiguous, and sharing memory with nothing."""
+        taken = {arg.untyped_storage().data_ptr() for arg in args if isinstance(arg, Tensor)}
+        owned: list[Tensor | None] = []
+        for result, allocation in zip(results, self.allocations, strict=True):
+            if result is not None and allocation is not None:
+                shared = result.untyped_storage().data_ptr() in taken
+                if shared or result.storage_offset() or not result.is_contiguous():
+                    result = result.clone(memory_format=torch.contiguous_format)
+                taken.add(result.untyped_storage().data_ptr())
+                # A fresh header: autograd forbids in-place changes to a view made inside an op.
+                result = result.new_empty(0).set_(result.untyped_storage(), 0, allocation[0])  # type: ignore[call-overload]
+            owned.append(result)
+        return owned
+
+
+def executor(primitive: Primitive) -> Callable[..., Any]:
+    """The primitive's kernel for every device."""
+    tensors = [i for i, parameter in enumerate(primitive.parameters) if parameter.is_tensor]
+    lists = [i for i, parameter in enumerate(primitive.parameters) if "[]" in parameter.type]
+
+    def execute(*args: Any, backend: str = AUTO, batch_dims: int = 0) -> Any:
+        parts = [*args, primitive, backend, batch_dims]
+        for i in tensors:
+            if (tensor := parts[i]) is not None:
+                parts[i] = tensor.shape, tensor.dtype, tensor.device
+        for i in lists:
+            parts[i] = parts[i] if parts[i] is None else tuple(parts[i])
+        key = tuple(parts)
+        plan = _plans.get(key)
+        if plan is None:
+            if len(_plans) >= _MAX_PLANS:
+                forget_plans()
+            plan = _plans[key] = Plan(primitive, args, backend, batch_dims)
+        with autocast_disabled():
+            if is_profiling():
+                with torch.profiler.record_function(f"{primitive.qualname}[{plan.backend}]"):
+                    outputs = plan.run(args)
+            else:
+                outputs = plan.run(args)
+            for observer in observers.active:
+                observer(observers.Call(primitive, plan.backend, args, tuple(outputs), batch_dims))
+        return unwrap(outputs)
+
+    return execute

@@ -1,0 +1,86 @@
+"""`explain`: which backend would serve a call, found without running a kernel."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from hmops.core import backends
+from hmops.core.choice import Choice, choose, offer
+from hmops.core.primitive import Primitive, Specs, registry, unwrap, zeros_like_spec
+from hmops.core.torch_internals import OpOverload, TorchDispatchMode
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """A `Choice` for each primitive that a call binds, and for each of their backward primitives."""
+
+    forward: tuple[Choice, ...]
+    backward: tuple[Choice, ...]
+
+    @property
+    def backend(self) -> str | None:
+        """The backend of the first primitive."""
+        return self.forward[0].backend
+
+    def __str__(self) -> str:
+        return "\n".join(map(str, (*self.forward, *self.backward)))
+
+
+def explain(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
+    """Tell which backend would run `op(*args, **kwargs)`, and why each of the others would not."""
+    with torch.no_grad(), _DryRun() as dry_run:
+        op(*args, **kwargs)
+    if not dry_run.forward:
+        raise ValueError(f"explain: {getattr(op, '__name__', op)} calls no op made with define_op")
+    return Explanation(tuple(dry_run.forward), tuple(dry_run.backward))
+
+
+class _DryRun(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.forward: list[Choice] = []
+        self.backward: list[Choice] = []
+
+    def __torch_dispatch__(
+        self, func: OpOverload, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        primitive = registry.get(func.name())
+        if primitive is None:
+            return func(*args, **kwargs)
+        forced, batch_dims = kwargs.get("backend", backends.AUTO), kwargs.get("batch_dims", 0)
+        specs = primitive.specs(args, batch_dims)
+        outputs = primitive.infer(specs)
+        self.forward.append(_full_choice(primitive, forced, specs))
+        anchor = args[primitive.names.index(primitive.anchor)]
+        if backward := registry.get(f"{primitive.qualname}_backward"):
+            self.backward.append(_full_choice(backward, forced, _backward_specs(primitive, backward, specs, outputs)))
+        return unwrap([spec and zeros_like_spec(spec, anchor, anchor.shape[:batch_dims]) for spec in outputs])
+
+
+def _backward_specs(forward: Primitive, backward: Primitive, specs: dict[str, Any], outputs: Specs) -> dict[str, Any]:
+    assert backward.cotangent_specs is not None
+    results = (*backward.cotangent_specs(specs), *outputs)
+    device = specs[forward.anchor].device
+    placed = [spec and spec._replace(device=device) for spec in results]
+    known = specs | dict(zip((*backward.cotangents, *forward.outputs), placed, strict=True))
+    known["wanted"] = [True] * len(backward.outputs)
+    return {name: known[name] for name in backward.names}
+
+
+def _full_choice(primitive: Primitive, forced: str, specs: dict[str, Any]) -> Choice:
+    """The choice, with a reason also for the backends that were never asked."""
+    row_axes = primitive.row_axes(specs)
+    flat = primitive.flat_specs(specs, row_axes) | {"wanted": primitive.flat_outputs(primitive.infer(specs), row_axes)}
+    choice, _ = choose(primitive, forced, flat)
+    passed_over = (
+        f"could run it, but {choice.backend} comes first" if forced == backends.AUTO else f"{forced} is forced"
+    )
+    declined = dict(choice.declined)
+    for name in dict.fromkeys((*backends.BUILT_IN, *primitive.kernels)):
+        if name != choice.backend and name not in declined:
+            answer = offer(primitive, name, flat)
+            declined[name] = answer if isinstance(answer, str) else passed_over
+    return replace(choice, declined=declined)

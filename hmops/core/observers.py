@@ -1,0 +1,33 @@
+"""A tap on every kernel call, below all transforms and inside compiled code."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from torch import Tensor
+
+if TYPE_CHECKING:
+    from hmops.core.primitive import Primitive
+
+
+class Call(NamedTuple):
+    primitive: Primitive
+    backend: str
+    args: tuple[Any, ...]
+    outputs: tuple[Tensor | None, ...]
+    batch_dims: int
+
+
+# Shared by all threads, because autograd runs an accelerator's backward in a thread of its own.
+active: list[Callable[[Call], None]] = []
+
+
+@contextmanager
+def observe(observer: Callable[[Call], None]) -> Iterator[None]:
+    active.append(observer)
+    try:
+        yield
+    finally:
+        active.remove(observer)

@@ -1,0 +1,154 @@
+"""A primitive: one `torch.ops` entry with its shape rule, its reference and its kernels."""
+
+import functools
+import math
+from collections import namedtuple
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hmops.core.backends import REFERENCE
+from hmops.core.signature import Parameter, Rule, as_tuple
+from hmops.core.torch_internals import OpOverload
+from hmops.kernels.interface import Kernel, Spec
+
+Specs = tuple[Spec | None, ...]
+
+registry: dict[str, "Primitive"] = {}
+
+
+@dataclass(eq=False)
+class Primitive:
+    """A call's tensors have the axes [*batch, *rows, ...]; rules and kernels see [row, ...].
+
+    vmap puts `batch_dims` axes in front of every tensor. The `row_inputs` and `row_outputs` then share any number of
+    row axes: all of `anchor`'s but its last `row_ndim`.
+    """
+
+    qualname: str
+    parameters: tuple[Parameter, ...]
+    outputs: tuple[str, ...]
+    shapes: Callable[[dict[str, Any]], Specs]
+    reference: Callable[..., Any]
+    anchor: str
+    row_ndim: int = 0
+    row_inputs: frozenset[str] = frozenset()
+    row_outputs: frozenset[str] = frozenset()
+    host_inputs: frozenset[str] = frozenset()
+    check_values: Callable[..., None] | None = None
+    # A backward primitive's cotangents, each with the Spec of the zeros that stand in when it is None.
+    cotangents: tuple[str, ...] = ()
+    cotangent_specs: Callable[[dict[str, Any]], Specs] | None = None
+    # Inputs that arrive as zeros of the right shape, because the forward did not keep them.
+    unsaved: frozenset[str] = frozenset()
+    kernels: dict[str, tuple[Kernel, str | None]] = field(default_factory=dict)
+    op: OpOverload = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.name = self.qualname.partition("::")[2]
+        self.names = tuple(p.name for p in self.parameters)
+        self.Outputs: Any = namedtuple("Outputs", self.outputs)  # type: ignore[misc]
+        self.rule = functools.cache(self._rule)
+        self.kernels[REFERENCE] = Kernel(self.reference), None
+
+    def _rule(self, function: Callable[..., Any]) -> Rule:
+        return Rule(self.name, function, [*(name for name in self.names if name not in self.unsaved), "wanted", "out"])
+
+    def specs(self, args: Sequence[Any], batch_dims: int) -> dict[str, Any]:
+        """The arguments by name, each tensor as the Spec of one sample."""
+        specs = dict(zip(self.names, args, strict=True))
+        anchor = specs[self.anchor]
+        for parameter, value in zip(self.parameters, args, strict=True):
+            if value is None and not parameter.is_optional:
+                raise TypeError(f"{self.name}: {parameter.name} is None, expected Tensor")
+        for name, value in specs.items():
+            if not isinstance(value, Tensor):
+                continue
+            if value.device != anchor.device and name not in self.host_inputs:
+                raise ValueError(
+                    f"{self.name}: {name} is on {value.device}, expected {anchor.device} like {self.anchor}"
+                )
+            if not 0 <= batch_dims <= value.ndim or value.shape[:batch_dims] != anchor.shape[:batch_dims]:
+                raise ValueError(f"{self.name}: {name} lacks the {batch_dims} batch axes of {self.anchor}")
+            specs[name] = Spec(tuple(value.shape[batch_dims:]), value.dtype, value.device)
+        return specs
+
+    def infer(self, specs: dict[str, Any]) -> Specs:
+        """Check a call and give the Specs of one sample's outputs."""
+        try:
+            return self.shapes(specs)
+        except (ValueError, TypeError) as error:
+            raise type(error)(f"{self.name}: {error}").with_traceback(error.__traceback__) from None
+
+    def row_axes(self, specs: dict[str, Any]) -> int | None:
+        return specs[self.anchor].ndim - self.row_ndim if self.row_inputs else None
+
+    def flat_specs(self, specs: dict[str, Any], row_axes: int | None) -> dict[str, Any]:
+        """Specs of inputs as rules see them."""
+        return {name: _flat(spec, row_axes) if name in self.row_inputs else spec for name, spec in specs.items()}
+
+    def flat_outputs(self, outputs: Specs, row_axes: int | None) -> Specs:
+        pairs = zip(self.outputs, outputs, strict=True)
+        return self.Outputs(*(_flat(spec, row_axes) if name in self.row_outputs else spec for name, spec in pairs))
+
+    def zero_cotangents(self, rule: Rule, specs: dict[str, Any]) -> dict[str, Spec]:
+        """The absent cotangents that `rule` has not declared optional."""
+        if self.cotangent_specs is None:
+            return {}
+        pairs = zip(self.cotangents, self.cotangent_specs(specs), strict=True)
+        return {name: spec for name, spec in pairs if spec and specs[name] is None and name not in rule.takes_none}
+
+    def conform(self, results: Any, expected: Specs, like: Tensor, source: str) -> list[Tensor | None]:
+        """A rule's results, rounded once to the dtypes that the shape rule promised. None stands for zeros."""
+        results = as_tuple(results) if self.outputs else ()
+        if len(results) != len(expected):
+            raise RuntimeError(f"{self.name}: {source} gave {len(results)} results, expected {self.outputs}")
+        conformed: list[Tensor | None] = []
+        for name, result, spec in zip(self.outputs, results, expected, strict=True):
+            if spec is None:
+                conformed.append(None)
+            elif result is None and self.cotangents:
+                conformed.append(like.new_zeros(spec.shape, dtype=spec.dtype))
+            elif (
+                result is None
+                or result.shape != spec.shape
+                or result.is_floating_point() != spec.dtype.is_floating_point
+            ):
+                found = None if result is None else f"{result.dtype} {list(result.shape)}"
+                raise RuntimeError(
+                    f"{self.name}: {source} gave {name} as {found}, but the shape rule says {spec.dtype} {list(spec.shape)}"
+                )
+            else:
+                conformed.append(result.to(spec.dtype))
+        return conformed
+
+    def fake(self, *args: Any, backend: str = "", batch_dims: int = 0) -> Any:
+        outputs = self.infer(self.specs(args, batch_dims))
+        anchor = args[self.names.index(self.anchor)]
+        batch = anchor.shape[:batch_dims]
+        return unwrap([spec and anchor.new_empty((*batch, *spec.shape), dtype=spec.dtype) for spec in outputs])
+
+
+def _flat(spec: Spec | None, row_axes: int | None) -> Spec | None:
+    return spec and spec._replace(shape=(math.prod(spec.shape[:row_axes]), *spec.shape[row_axes:]))
+
+
+def zeros_like_spec(spec: Spec, like: Tensor, batch: Sequence[int] = ()) -> Tensor:
+    """Zeros that take no memory."""
+    return like.new_zeros((), dtype=spec.dtype).expand((*batch, *spec.shape))
+
+
+def unwrap(outputs: Sequence[Tensor | None]) -> Any:
+    """Outputs as the dispatcher wants them: None, one bare, or a tuple."""
+    return tuple(outputs) if len(outputs) > 1 else outputs[0] if outputs else None
+
+
+def spec_of(tensor: Tensor) -> Spec:
+    return Spec(tuple(tensor.shape), tensor.dtype, tensor.device)
+
+
+def is_float(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and value.is_floating_point()

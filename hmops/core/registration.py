@@ -1,0 +1,34 @@
+"""Entering primitives into torch's dispatcher."""
+
+import functools
+from collections.abc import Sequence
+
+import torch
+
+from hmops.core.batching import vmap_rule
+from hmops.core.execution import executor
+from hmops.core.primitive import Primitive, registry
+from hmops.core.signature import Parameter, schema
+from hmops.core.torch_internals import OpOverload, hidden_from_dynamo
+
+
+@functools.cache
+def library(namespace: str) -> torch.library.Library:
+    return torch.library.Library(namespace, "FRAGMENT")
+
+
+def declare(qualname: str, parameters: Sequence[Parameter], returns: Sequence[str]) -> OpOverload:
+    namespace, name = qualname.split("::")
+    library(namespace).define(name + schema(parameters, returns), tags=(torch.Tag.pt2_compliant_tag,))
+    return getattr(getattr(torch.ops, namespace), name).default
+
+
+def register(primitive: Primitive, returns: Sequence[str]) -> None:
+    """Everything but derivatives."""
+    op = primitive.op = declare(primitive.qualname, primitive.parameters, returns)
+    lib = library(op.namespace)
+    lib.impl(op, hidden_from_dynamo(executor(primitive)), "CompositeExplicitAutograd")
+    torch.library.register_fake(op, primitive.fake, lib=lib)
+    if primitive.outputs:
+        torch.library.register_vmap(op, vmap_rule(primitive, op), lib=lib)
+    registry[primitive.qualname] = primitive

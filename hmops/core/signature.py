@@ -1,0 +1,108 @@
+"""Op schemas read from annotations, and rules that ask for their arguments by name."""
+
+import inspect
+import numbers
+import types
+import typing
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+_SCHEMA_TYPES: dict[Any, str] = {
+    Tensor: "Tensor",
+    int: "int",
+    float: "float",
+    bool: "bool",
+    str: "str",
+    torch.dtype: "ScalarType",
+    list[int]: "int[]",
+    Sequence[int]: "int[]",
+    tuple[int, ...]: "int[]",
+}
+_PYTHON_TYPES: dict[str, type | tuple[type, ...]] = {
+    "Tensor": Tensor,
+    "int": (numbers.Integral, torch.SymInt),
+    "float": (numbers.Real, torch.SymFloat, torch.SymInt),
+    "bool": bool,
+    "str": str,
+    "ScalarType": torch.dtype,
+    "int[]": (list, tuple),
+}
+
+
+class Parameter(NamedTuple):
+    name: str
+    type: str  # as a schema spells it
+
+    @property
+    def is_tensor(self) -> bool:
+        return self.type.startswith("Tensor")
+
+    @property
+    def is_optional(self) -> bool:
+        return self.type.endswith("?")
+
+    def check_type(self, op: str, value: object) -> None:
+        expected = self.type.rstrip("?")
+        if not isinstance(value, _PYTHON_TYPES[expected]) and not (value is None and self.is_optional):
+            alternative = " or None" if self.is_optional else ""
+            raise TypeError(f"{op}: {self.name} is a {type(value).__name__}, expected {expected}{alternative}")
+
+
+def _annotations(function: Callable[..., Any]) -> dict[str, Any]:
+    return {name: p.annotation for name, p in inspect.signature(function, eval_str=True).parameters.items()}
+
+
+def _without_none(annotation: Any) -> tuple[Any, bool]:
+    members = typing.get_args(annotation)
+    if typing.get_origin(annotation) in (typing.Union, types.UnionType) and members[1:] == (type(None),):
+        return members[0], True
+    return annotation, False
+
+
+def parameters_of(op: str, function: Callable[..., Any], skip: Collection[str] = ()) -> tuple[Parameter, ...]:
+    parameters = []
+    for name, annotation in _annotations(function).items():
+        if name in skip:
+            continue
+        base, optional = _without_none(annotation)
+        if base not in _SCHEMA_TYPES:
+            raise TypeError(
+                f"{op}: annotate {name} as Tensor, int, float, bool, str, torch.dtype or Sequence[int], "
+                "or one of them | None"
+            )
+        parameters.append(Parameter(name, _SCHEMA_TYPES[base] + "?" * optional))
+    return tuple(parameters)
+
+
+def schema(parameters: Sequence[Parameter], returns: Sequence[str]) -> str:
+    """Every primitive ends in the forced backend and the count of leading axes that vmap has added."""
+    arguments = ", ".join(f"{p.type} {p.name}" for p in parameters)
+    return f'({arguments}, *, str backend="auto", int batch_dims=0) -> ({", ".join(returns)})'
+
+
+class Rule:
+    """A function that receives, out of a call's values, those that its parameters name. `**rest` takes the others."""
+
+    def __init__(self, op: str, function: Callable[..., Any], offered: Collection[str]) -> None:
+        self.function = function
+        parameters = inspect.signature(function).parameters.values()
+        declared = [p for p in parameters if p.kind is not p.VAR_KEYWORD]
+        unknown = [p.name for p in declared if p.name not in offered and p.default is p.empty]
+        if unknown:
+            label = getattr(function, "__name__", "a rule")
+            raise TypeError(f"{op}: {label} asks for {', '.join(unknown)}; it may ask for {', '.join(offered)}")
+        self.names = tuple(p.name for p in declared if p.name in offered)
+        if len(declared) < len(parameters):
+            self.names += tuple(name for name in offered if name not in (*self.names, "wanted", "out"))
+        self.takes_none = frozenset(name for name, hint in _annotations(function).items() if _without_none(hint)[1])
+
+    def __call__(self, values: dict[str, Any]) -> Any:
+        return self.function(**{name: values[name] for name in self.names})
+
+
+def as_tuple(results: Any) -> tuple[Any, ...]:
+    """A rule may return its one result bare. A Spec is a tuple too, hence the test for `dtype`."""
+    return (results,) if results is None or hasattr(results, "dtype") else tuple(results)

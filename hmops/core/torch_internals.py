@@ -1,0 +1,40 @@
+"""Every private torch name that hmops uses, so that a torch without one fails here, at import."""
+
+import torch
+
+try:
+    from torch._C import _after_autograd_keyset as after_autograd_keyset  # type: ignore[attr-defined]
+    from torch._C import _are_functorch_transforms_active as under_torch_func
+    from torch._C import _AutoDispatchBelowAutograd as below_autograd
+    from torch._C import _DisableAutocast as autocast_disabled
+    from torch._C import _is_fwd_grad_enabled as is_forward_ad_enabled
+    from torch._compile import _disable_dynamo as hidden_from_dynamo
+    from torch._functorch.utils import enable_single_level_autograd_function as single_level_functions_allowed
+    from torch._ops import OpOverload
+    from torch.autograd.forward_ad import _set_fwd_grad_enabled as set_forward_ad_enabled
+    from torch.autograd.function import _SingleLevelFunction as SingleLevelFunction
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    compiled_autograd_key = torch.autograd.Function._compiled_autograd_key
+    is_profiling = torch._C._autograd._profiler_enabled
+except (ImportError, AttributeError) as error:
+    raise ImportError(
+        f"hmops relies on a private name that torch {torch.__version__} lacks ({error}). "
+        "It is tested with torch 2.9 to 2.14."
+    ) from error
+
+__all__ = [
+    "OpOverload",
+    "SingleLevelFunction",
+    "TorchDispatchMode",
+    "after_autograd_keyset",
+    "autocast_disabled",
+    "below_autograd",
+    "compiled_autograd_key",
+    "hidden_from_dynamo",
+    "is_forward_ad_enabled",
+    "is_profiling",
+    "set_forward_ad_enabled",
+    "single_level_functions_allowed",
+    "under_torch_func",
+]

@@ -1,0 +1,48 @@
+"""Running a primitive's reference in the open, where autograd can differentiate it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hmops.core.primitive import Primitive, zeros_like_spec
+from hmops.core.torch_internals import autocast_disabled
+
+
+def run_reference(
+    primitive: Primitive, args: Sequence[Any], batch_dims: int, broadcasts: bool, pinned: dict[str, Tensor]
+) -> list[Tensor | None]:
+    """`pinned` holds integer outputs that the kernel has already chosen, and that the reference must not choose anew."""
+    specs = primitive.specs(args, batch_dims)
+    outputs = primitive.infer(specs)
+    values = dict(zip(primitive.names, args, strict=True))
+    anchor = values[primitive.anchor]
+    batch = anchor.shape[:batch_dims]
+
+    if batch and not broadcasts:
+        # torch.vmap cannot be entered from inside a jvp rule, so a reference that knows no batch axes is unrolled.
+        def sample(i: int) -> list[Tensor | None]:
+            sliced = [arg[i] if isinstance(arg, Tensor) else arg for arg in args]
+            return run_reference(primitive, sliced, batch_dims - 1, False, {k: v[i] for k, v in pinned.items()})
+
+        samples: list[Any] = [sample(i) for i in range(batch[0])]
+        if not samples:
+            return [spec and zeros_like_spec(spec, anchor, batch) for spec in outputs]
+        return [spec and torch.stack(column) for spec, column in zip(outputs, zip(*samples, strict=True), strict=True)]
+
+    rule = primitive.rule(primitive.reference)
+    for name, spec in primitive.zero_cotangents(rule, specs).items():
+        values[name], specs[name] = zeros_like_spec(spec, anchor, batch), spec
+    row_axes = primitive.row_axes(specs)
+    for name, spec in primitive.flat_specs(specs, row_axes).items():
+        if name in primitive.row_inputs and spec is not None:
+            values[name] = values[name].reshape((*batch, *spec.shape))
+    flat = primitive.flat_outputs(outputs, row_axes)
+    wanted = values["wanted"] = primitive.Outputs(*(s and s._replace(shape=(*batch, *s.shape)) for s in flat))
+    choices = {name: tensor.reshape(getattr(wanted, name).shape) for name, tensor in pinned.items()}
+    with autocast_disabled():
+        results = rule.function(**{name: values[name] for name in rule.names}, **choices)
+    conformed = primitive.conform(results, wanted, anchor, "the reference")
+    pairs = zip(conformed, outputs, strict=True)
+    return [None if result is None or spec is None else result.reshape((*batch, *spec.shape)) for result, spec in pairs]

@@ -1,0 +1,33 @@
+"""What a backend hands to the core, and what it is told about a call.
+
+A backend package has two functions: `unavailable(device)` gives the reason why it cannot run there, or None, and
+`kernels()` maps primitive names to `Kernel`s. docs/architecture.md has the whole protocol.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+
+class Spec(NamedTuple):
+    """A tensor's shape and dtype, without its data. Shape rules receive these and return them."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device | None = None
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+
+class Kernel(NamedTuple):
+    """Both functions name the primitive's arguments that they want, in any order.
+
+    `run` returns its results, or fills them in if it has a parameter `out`. `declines` sees Specs in place of tensors,
+    and gives the reason why `run` cannot serve the call, or None.
+    """
+
+    run: Callable[..., Any]
+    declines: Callable[..., str | None] | None = None

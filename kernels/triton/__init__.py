@@ -1,0 +1,2 @@
+def unavailable(device):
+    return "is not written yet"
