@@ -1,0 +1,40 @@
+"""Fused ops of DeepSeek-style training that work under torch.compile, vmap and every other transform."""
+
+from hmops.core.backends import BackendError, backend
+from hmops.core.define import define_op
+from hmops.core.explain import explain
+from hmops.core.op import Op
+from hmops.kernels.interface import Spec
+from hmops.ops.dsa import dsa_dense_indexer_kl_loss, dsa_dense_indexer_lse
+from hmops.ops.experts import moe_experts
+from hmops.ops.gate import mega_gate, mega_gate_route
+from hmops.ops.gate_plan import MegaGatePlan, build_mega_gate_plan
+from hmops.ops.grouped_matmul import grouped_matmul
+from hmops.ops.mhc import mhc_head, mhc_post, mhc_pre, sinkhorn
+from hmops.ops.moe import moe_token_permute, moe_token_unpermute, swiglu
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "BackendError",
+    "MegaGatePlan",
+    "Op",
+    "Spec",
+    "backend",
+    "build_mega_gate_plan",
+    "define_op",
+    "dsa_dense_indexer_kl_loss",
+    "dsa_dense_indexer_lse",
+    "explain",
+    "grouped_matmul",
+    "mega_gate",
+    "mega_gate_route",
+    "mhc_head",
+    "mhc_post",
+    "mhc_pre",
+    "moe_experts",
+    "moe_token_permute",
+    "moe_token_unpermute",
+    "sinkhorn",
+    "swiglu",
+]

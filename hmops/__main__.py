@@ -1,0 +1,5 @@
+import sys
+
+from hmops.cli import main
+
+sys.exit(main())

@@ -1,0 +1,1 @@
+"""The public functions, their shape rules and their primitives. Import them from `hmops`."""

@@ -1,0 +1,94 @@
+"""The dense indexer loss of DeepSeek sparse attention (DSA)."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from hmops.core.checks import check_range, check_shape, check_tensor
+from hmops.ops.dsa_primitives import attention_lse_op, indexer_lse_op, kl_op
+from hmops.ops.index_lists import IndexList, as_index_tensor
+
+
+def dsa_dense_indexer_lse(
+    index_query: Tensor,
+    index_key: Tensor,
+    head_weights: Tensor,
+    *,
+    query_lengths: IndexList | None = None,
+    key_lengths: IndexList | None = None,
+    layout: str = "TND",
+) -> tuple[Tensor, Tensor]:
+    """The maximum and the sum of exp(I − maximum) over each query's visible keys, for I = Σₕ wₕ·relu(qₕ·k).
+
+    TND: `index_query` [Tq, Hi, Di], `index_key` [Tk, 1, Di], `head_weights` [Tq, Hi]; the lengths are the documents'
+    running ends; results are [1, Tq]. BSND puts B in front of every shape, and its optional lengths are each row's
+    valid length. Results are wide and have no gradient. A query that sees no key gets -inf and 0.
+    """
+    lengths = _document_ends("dsa_dense_indexer_lse", index_query, query_lengths, key_lengths, layout)
+    return indexer_lse_op(index_query, index_key, head_weights, *lengths)
+
+
+def dsa_dense_indexer_kl_loss(
+    index_query: Tensor,
+    index_key: Tensor,
+    head_weights: Tensor,
+    query: Tensor,
+    key: Tensor,
+    softmax_max: Tensor | None,
+    softmax_sum: Tensor | None,
+    indexer_lse: Sequence[Tensor] | None,
+    *,
+    scale: float,
+    query_rope: Tensor | None = None,
+    key_rope: Tensor | None = None,
+    query_lengths: IndexList | None = None,
+    key_lengths: IndexList | None = None,
+    layout: str = "TND",
+    loss_coefficient: float = 1.0,
+) -> Tensor:
+    """The KL divergence from the head-mean attention to the indexer's softmax, averaged over tokens.
+
+    The indexer's inputs, which alone get gradients, and the lengths are as in `dsa_dense_indexer_lse`, whose result
+    is `indexer_lse`. In TND `query` is [Tq, N, D], `key` [Tk, Nkv, D], the ropes alike or with one head, and the
+    attention's `softmax_max` and `softmax_sum` [Nkv, Tq, N/Nkv]. Statistics given as None are computed here.
+    """
+    op = "dsa_dense_indexer_kl_loss"
+    indexer = index_query, index_key, head_weights
+    teacher = query, key, query_rope, key_rope
+    lengths = _document_ends(op, index_query, query_lengths, key_lengths, layout)
+    if not isinstance(loss_coefficient, Tensor) and not torch.compiler.is_compiling():
+        check_range(f"{op}: loss_coefficient", loss_coefficient)
+    if indexer_lse is None:
+        indexer_lse = indexer_lse_op(*indexer, *lengths)
+    elif not isinstance(indexer_lse, (tuple, list)) or len(indexer_lse) != 2:
+        raise TypeError(f"{op}: indexer_lse is a {type(indexer_lse).__name__}, expected (maximum, exp_sum) or None")
+    if softmax_max is None or softmax_sum is None:
+        softmax_max, softmax_sum = attention_lse_op(*teacher, *lengths, scale)
+    keep_gradients = torch.is_grad_enabled() and any(isinstance(t, Tensor) and t.requires_grad for t in indexer)
+    kl = kl_op(*indexer, *teacher, softmax_max, softmax_sum, *indexer_lse, *lengths, scale, keep_gradients)
+    if layout == "TND":
+        return kl * (loss_coefficient / torch.sym_max(index_query.shape[0], 1))
+    if lengths[0] is None:
+        return kl.sum() * (loss_coefficient / torch.sym_max(index_query.shape[0] * index_query.shape[1], 1))
+    return kl.sum() * loss_coefficient / lengths[0].sum().clamp(min=1).to(kl.device, kl.dtype)
+
+
+def _document_ends(
+    op: str, index_query: Tensor, query_lengths: IndexList | None, key_lengths: IndexList | None, layout: str
+) -> list[Tensor | None]:
+    """Both layouts as the primitives take them: a BSND row is one document, followed by padding."""
+    check_tensor(op, "index_query", index_query)
+    if layout not in ("TND", "BSND"):
+        raise ValueError(f"{op}: layout is {layout!r}, expected 'TND' or 'BSND'")
+    check_shape(f"{op}: index_query", index_query, *(("Tq",) if layout == "TND" else ("B", "Sq")), "Hi", "Di")
+    ends: list[Tensor | None] = []
+    for name, lengths in (("query_lengths", query_lengths), ("key_lengths", key_lengths)):
+        if lengths is None and layout == "TND":
+            raise ValueError(f"{op}: {name} is None, expected the documents' running ends in layout TND")
+        tensor = None if lengths is None else as_index_tensor(op, name, lengths)
+        if tensor is not None and layout == "BSND":
+            check_shape(f"{op}: {name}", tensor, index_query.shape[0])
+            tensor = tensor.unsqueeze(-1)
+        ends.append(tensor)
+    return ends

@@ -1,0 +1,55 @@
+"""Grouped matmul."""
+
+import torch
+from torch import Tensor
+
+from hmops.core.checks import check_tensor
+from hmops.ops.grouped_matmul_primitives import matmul_op, outer_op
+from hmops.ops.index_lists import IndexList, as_index_tensor
+from hmops.ops.main_grad import fused_grouped_matmul
+
+
+def grouped_matmul(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    group_list: IndexList | None = None,
+    group_type: int = 0,
+    group_list_type: int = 0,
+    gemm_fusion: bool = False,
+    original_weight: Tensor | None = None,
+) -> Tensor:
+    """One matmul for each group. It follows autocast, as matmul does.
+
+    `group_type` 0: x [M, K], weight [G, K, N], bias [G, N] give [M, N]. Rows past the last group are zero.
+    `group_type` 2: x [M, K], weight [K, N] give [G, M, N], where slice g contracts group g's part of K.
+    `group_list` [G] holds running ends (`group_list_type` 0) or sizes (1).
+    With `gemm_fusion`, backward adds the weight's gradient into `original_weight.main_grad`, if there is one.
+    """
+    check_tensor("grouped_matmul", "x", x)
+    check_tensor("grouped_matmul", "weight", weight)
+    if group_list is None:
+        raise ValueError("grouped_matmul: group_list is None, expected each group's running end or size")
+    if group_type not in (0, 2):
+        raise ValueError(f"grouped_matmul: group_type is {group_type!r}, expected 0 or 2")
+    groups = as_index_tensor("grouped_matmul", "group_list", group_list)
+    left, right, bias = _autocast(x, weight, bias)
+    if group_type == 2:
+        if bias is not None or gemm_fusion:
+            raise ValueError("grouped_matmul: group_type is 2, expected 0 with a bias or gemm_fusion")
+        return outer_op(left, right, groups, group_list_type)
+    if gemm_fusion:
+        owner = weight if original_weight is None else original_weight
+        return fused_grouped_matmul((left, right, bias, groups, group_list_type), weight, owner)
+    return matmul_op(left, right, bias, groups, group_list_type)
+
+
+def _autocast(x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None]:
+    device = x.device.type
+    if device == "meta" or not torch.is_autocast_enabled(device):
+        return x, weight, bias
+    dtype = torch.get_autocast_dtype(device)
+    x, weight = (t.to(dtype) if t.is_floating_point() and t.dtype != torch.float64 else t for t in (x, weight))
+    if isinstance(bias, Tensor) and bias.dtype in (torch.float16, torch.bfloat16):
+        bias = bias.to(dtype)
+    return x, weight, bias

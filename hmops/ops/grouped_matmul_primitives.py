@@ -1,0 +1,144 @@
+"""Grouped matmul's two group types, each the other's transpose, and the form of the second that accumulates."""
+
+from collections.abc import Callable, Collection
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hmops.core.checks import INTEGERS, check_dtype, check_floats, check_shape
+from hmops.core.define import define_mutating_op, define_op
+from hmops.kernels.interface import Spec
+from hmops.ops.index_lists import check_ends, check_sizes
+from hmops.reference import grouped_matmul as reference
+from hmops.reference.precision import wide_dtype
+
+Bind = Callable[..., Tensor]
+
+
+def _check_operands(x: Spec, weight: Spec, group_list: Spec, group_list_type: int, *groups: str) -> None:
+    check_floats("x", x, "M", "K")
+    check_shape("weight", weight, *groups, x.shape[1], "N")
+    check_dtype("weight", weight, x.dtype)
+    check_shape("group_list", group_list, weight.shape[0] if groups else "G")
+    check_dtype("group_list", group_list, *INTEGERS)
+    if group_list_type not in (0, 1):
+        raise ValueError(f"group_list_type is {group_list_type}, expected 0 (running ends) or 1 (sizes)")
+
+
+def _matmul_shapes(x: Spec, weight: Spec, bias: Spec | None, group_list: Spec, group_list_type: int) -> Spec:
+    _check_operands(x, weight, group_list, group_list_type, "G")
+    if bias is not None:
+        check_shape("bias", bias, weight.shape[0], weight.shape[2])
+        check_dtype("bias", bias, x.dtype, wide_dtype(x.dtype))
+    return Spec((x.shape[0], weight.shape[2]), x.dtype)
+
+
+def _outer_shapes(x: Spec, weight: Spec, group_list: Spec, group_list_type: int) -> Spec:
+    _check_operands(x, weight, group_list, group_list_type)
+    return Spec((group_list.shape[0], x.shape[0], weight.shape[1]), x.dtype)
+
+
+def _check_accumulate(main_grad: Spec, x: Spec, weight: Spec, group_list: Spec, group_list_type: int) -> None:
+    check_shape("main_grad", main_grad, *_outer_shapes(x, weight, group_list, group_list_type).shape)
+    check_dtype("main_grad", main_grad, torch.float32, wide_dtype(x.dtype))
+
+
+def _check_matmul_groups(x: Tensor, group_list: Tensor, group_list_type: int) -> None:
+    (check_sizes if group_list_type else check_ends)("group_list", group_list.tolist(), x.shape[0])
+
+
+def _check_outer_groups(weight: Tensor, group_list: Tensor, group_list_type: int) -> None:
+    _check_matmul_groups(weight, group_list, group_list_type)
+
+
+def matmul_vjp(
+    bind: Bind,
+    needs: Collection[str],
+    d_y: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    group_list: Tensor,
+    group_list_type: int,
+) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+    groups = group_list, group_list_type
+    d_x = bind(matmul_op, d_y, weight.mT, None, *groups) if "x" in needs else None
+    d_weight = bind(outer_op, x.mT, d_y, *groups) if "weight" in needs else None
+    if bias is None or "bias" not in needs:
+        return d_x, d_weight, None
+    d_y = d_y.to(bias.dtype)
+    ones = torch.ones_like(d_y.narrow(-1, 0, min(1, d_y.shape[-1])))  # a bias is the weight of an input of ones
+    return d_x, d_weight, bind(outer_op, ones.mT, d_y, *groups).sum(-2)
+
+
+def _outer_vjp(
+    bind: Bind, needs: Collection[str], d_y: Tensor, x: Tensor, weight: Tensor, group_list: Tensor, group_list_type: int
+) -> tuple[Tensor | None, Tensor | None]:
+    groups = group_list, group_list_type
+    d_x = bind(matmul_op, weight, d_y.mT, None, *groups).mT if "x" in needs else None
+    return d_x, bind(matmul_op, x.mT, d_y, None, *groups) if "weight" in needs else None
+
+
+def _matmul_jvp(
+    bind: Bind,
+    d_x: Tensor | None,
+    d_weight: Tensor | None,
+    d_bias: Tensor | None,
+    x: Tensor,
+    weight: Tensor,
+    group_list: Tensor,
+    group_list_type: int,
+) -> Any:
+    if d_x is None and d_weight is None:
+        d_x = torch.zeros_like(x)
+    (left, right), *others = _product_rule(x, weight, d_x, d_weight)
+    groups = group_list, group_list_type
+    first = bind(matmul_op, left, right, d_bias, *groups)
+    return sum((bind(matmul_op, *operands, None, *groups) for operands in others), first)
+
+
+def _outer_jvp(
+    bind: Bind,
+    d_x: Tensor | None,
+    d_weight: Tensor | None,
+    x: Tensor,
+    weight: Tensor,
+    group_list: Tensor,
+    group_list_type: int,
+) -> Any:
+    terms = _product_rule(x, weight, d_x, d_weight)
+    return sum(bind(outer_op, *operands, group_list, group_list_type) for operands in terms)
+
+
+def _product_rule(a: Tensor, b: Tensor, d_a: Tensor | None, d_b: Tensor | None) -> list[tuple[Tensor, Tensor]]:
+    return [(left, right) for left, right in ((d_a, b), (a, d_b)) if left is not None and right is not None]
+
+
+matmul_op = define_op(
+    "hmops::grouped_matmul",
+    reference.grouped_matmul,
+    matmul_vjp,
+    _matmul_shapes,
+    jvp=_matmul_jvp,
+    differentiable=("x", "weight", "bias"),
+    host_inputs=("group_list",),
+    check_values=_check_matmul_groups,
+)
+outer_op = define_op(
+    "hmops::grouped_matmul_outer",
+    reference.grouped_matmul_outer,
+    _outer_vjp,
+    _outer_shapes,
+    jvp=_outer_jvp,
+    differentiable=("x", "weight"),
+    host_inputs=("group_list",),
+    check_values=_check_outer_groups,
+)
+accumulate_op = define_mutating_op(
+    "hmops::grouped_matmul_accumulate_",
+    reference.grouped_matmul_accumulate_,
+    _check_accumulate,
+    host_inputs=("group_list",),
+    check_values=_check_outer_groups,
+)

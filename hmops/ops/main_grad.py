@@ -1,0 +1,115 @@
+"""Megatron's `gemm_fusion`: backward adds the weight's gradient straight into a float32 `main_grad` buffer.
+
+This is the one impure path, so it is an autograd.Function of its own around an op that declares its mutation.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hmops.core import backends
+from hmops.core.checks import check_dtype, check_tensor
+from hmops.core.torch_internals import under_torch_func
+from hmops.ops.grouped_matmul_primitives import accumulate_op, matmul_op, matmul_vjp
+
+
+def fused_grouped_matmul(operands: tuple[Any, ...], weight: Tensor, owner: Tensor) -> Tensor:
+    """`operands` are matmul_op's, `weight` is as it was before autocast, and `owner` has the `main_grad`."""
+    check_tensor("grouped_matmul", "original_weight", owner)
+    compiling = torch.compiler.is_compiling()
+    if under_torch_func():
+        if _main_grad_of(owner if compiling else torch.func.debug_unwrap(owner)) is not None:
+            raise RuntimeError(
+                "grouped_matmul: gemm_fusion adds into main_grad, a side effect that torch.func cannot transform. "
+                "Pass gemm_fusion=False."
+            )
+        return matmul_op(*operands)
+    if not (torch.is_grad_enabled() and weight.requires_grad) or weight.ndim != 3:
+        return matmul_op(*operands)
+    if not compiling:
+        # Megatron's FSDP binds the buffer just before backward, so it is looked up only then.
+        return _AddsIntoMainGrad.apply(*operands, owner, None, _orientation(weight, owner), backends.forced.name)
+    main_grad = _main_grad_of(owner)
+    if main_grad is None:
+        return matmul_op(*operands)
+    owner.grad_added_to_main_grad = True  # type: ignore[attr-defined]
+    return _AddsIntoMainGrad.apply(*operands, None, main_grad, _orientation(weight, owner), backends.forced.name)
+
+
+def _main_grad_of(owner: Tensor) -> Tensor | None:
+    return getattr(owner, "main_grad", None)
+
+
+def _orientation(weight: Tensor, owner: Tensor) -> str | None:
+    """How `weight` lies in `owner`, or None if that cannot be told."""
+    if weight is owner:
+        return "same"
+    is_view = torch.compiler.is_compiling() or weight.data_ptr() == owner.data_ptr()
+    if not is_view:  # only its shape can show that a copy is not transposed
+        return "same" if weight.shape == owner.shape and weight.shape[1] != weight.shape[2] else None
+    for orientation, view in (("same", weight), ("transposed", weight.mT)):
+        alike = view.shape == owner.shape and view.stride() == owner.stride()
+        if alike or (view.is_contiguous() and owner.is_contiguous() and view.numel() == owner.numel()):
+            return orientation
+    return None
+
+
+def _as_groups(main_grad: Tensor, weight: Tensor, orientation: str | None) -> Tensor:
+    if orientation is None:
+        raise ValueError(
+            "grouped_matmul: weight's layout in original_weight is unknown, expected it to be original_weight "
+            "itself, or a reshaped or transposed view of all of it"
+        )
+    check_dtype("grouped_matmul: main_grad", main_grad, torch.float32, torch.promote_types(weight.dtype, torch.float32))
+    shape = weight.mT.shape if orientation == "transposed" else weight.shape
+    if main_grad.shape == shape:
+        return main_grad
+    if main_grad.numel() != weight.numel() or not main_grad.is_contiguous():
+        raise ValueError(
+            f"grouped_matmul: main_grad has shape {list(main_grad.shape)} and strides {list(main_grad.stride())}, "
+            f"expected {list(shape)}, or as many contiguous elements"
+        )
+    return main_grad.view(shape)
+
+
+class _AddsIntoMainGrad(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        group_list: Tensor,
+        group_list_type: int,
+        owner: Tensor | None,
+        main_grad: Tensor | None,
+        orientation: str | None,
+        backend: str,
+    ) -> Tensor:
+        ctx.save_for_backward(x, weight, bias, group_list)
+        # Not saved: other layers add into the same bucket before backward, which would trip the version check.
+        ctx.owner, ctx.main_grad = owner, main_grad
+        ctx.options = group_list_type, orientation, backend
+        return matmul_op(x, weight, bias, group_list, group_list_type)
+
+    @staticmethod
+    def backward(ctx: Any, d_y: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        x, weight, bias, group_list = ctx.saved_tensors
+        group_list_type, orientation, backend = ctx.options
+        main_grad = ctx.main_grad if ctx.owner is None else _main_grad_of(ctx.owner)
+        needed = ctx.needs_input_grad[0], main_grad is None, ctx.needs_input_grad[2]
+        needs = [name for name, is_needed in zip(("x", "weight", "bias"), needed, strict=True) if is_needed]
+
+        def bind(op: Any, *operands: Any) -> Tensor:
+            return op.primitive(*operands, backend=backend)
+
+        d_x, d_weight, d_bias = matmul_vjp(bind, needs, d_y, x, weight, bias, group_list, group_list_type)
+        if main_grad is not None:
+            left, right = (d_y, x) if orientation == "transposed" else (x, d_y)
+            target = _as_groups(main_grad, weight, orientation)
+            accumulate_op(target, left.detach().mT, right.detach(), group_list, group_list_type, backend=backend)
+            if ctx.owner is not None:
+                ctx.owner.grad_added_to_main_grad = True
+            d_weight = weight.new_zeros(()).expand_as(weight)  # so that the parameter's hooks fire
+        return d_x, d_weight, d_bias, *[None] * 6

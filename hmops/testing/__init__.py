@@ -1,0 +1,1 @@
+"""Checks of gradients, transforms and backends."""

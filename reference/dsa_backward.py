@@ -1,0 +1,32 @@
+"""The indexer loss's backward on any backend: its forward already makes the gradients, in the one pass over the teacher."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from hmops.reference.dsa import scale_gradients
+
+
+class _Outputs(NamedTuple):
+    kl: Tensor
+    kept_query: Tensor
+    kept_key: Tensor
+    kept_weights: Tensor
+
+
+def backward_from(forward: Callable[..., None]) -> Callable[..., tuple[Tensor, Tensor, Tensor]]:
+    """`forward` takes every argument of dsa_dense_indexer_kl_loss by keyword, and fills `out`."""
+
+    def backward(
+        d_kl: Tensor, kept_query: Tensor | None, kept_key: Tensor | None, kept_weights: Tensor | None, **call: Any
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        if kept_query is not None and kept_key is not None and kept_weights is not None:
+            return scale_gradients(d_kl, kept_query, kept_key, kept_weights)
+        # requires_grad was only a hint: it reads False under grad(vmap) and compile(grad).
+        shapes = d_kl.shape, *(call[name].shape for name in ("index_query", "index_key", "head_weights"))
+        out = _Outputs(*map(d_kl.new_empty, shapes))
+        forward(out=out, **call | {"keep_gradients": True})
+        return scale_gradients(d_kl, out.kept_query, out.kept_key, out.kept_weights)
+
+    return backward

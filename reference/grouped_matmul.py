@@ -1,0 +1,42 @@
+"""Grouped matmul. The two group types are each other's derivatives, so neither is ever differentiated as written."""
+
+from collections.abc import Iterator
+
+from torch import Tensor
+
+from hmops.reference.precision import wide, wide_dtype
+
+
+def group_ends(group_list: Tensor, group_list_type: int, total: int) -> Tensor:
+    """Running ends as int64. Whatever the list holds, they rise and stay within `total`."""
+    values = group_list.long().clamp(0, total)
+    return values.cumsum(-1).clamp(max=total) if group_list_type == 1 else values.cummax(-1).values
+
+
+def _groups(group_list: Tensor, group_list_type: int, total: int) -> Iterator[tuple[int, slice]]:
+    ends = group_ends(group_list, group_list_type, total).tolist()
+    return enumerate(map(slice, [0, *ends], ends))
+
+
+def grouped_matmul(x: Tensor, weight: Tensor, bias: Tensor | None, group_list: Tensor, group_list_type: int) -> Tensor:
+    """Group type 0: y[rows of g] = x[rows of g] · weight[g] + bias[g]."""
+    x = wide(x)
+    y = x.new_zeros(len(x), weight.shape[-1])
+    for group, rows in _groups(group_list, group_list_type, len(x)):
+        y[rows] = x[rows] @ wide(weight[group]) + (0 if bias is None else wide(bias[group]))
+    return y
+
+
+def grouped_matmul_outer(x: Tensor, weight: Tensor, group_list: Tensor, group_list_type: int) -> Tensor:
+    """Group type 2: y[g] = x[:, part g] · weight[part g]."""
+    y = x.new_zeros(len(group_list), len(x), weight.shape[-1], dtype=wide_dtype(x.dtype))
+    grouped_matmul_accumulate_(y, x, weight, group_list, group_list_type)
+    return y
+
+
+def grouped_matmul_accumulate_(
+    main_grad: Tensor, x: Tensor, weight: Tensor, group_list: Tensor, group_list_type: int
+) -> None:
+    """Group type 2, added into `main_grad`."""
+    for group, part in _groups(group_list, group_list_type, len(weight)):
+        main_grad[group].addmm_(x[:, part].to(main_grad.dtype), weight[part].to(main_grad.dtype))

@@ -1,0 +1,62 @@
+"""What an expert layer needs around the gate and the grouped matmul. Slot t·K + k is token t's k-th expert."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from hmops.reference.precision import wide
+
+
+def _across(indices: Tensor, rows: Tensor) -> Tensor:
+    return indices.to(rows.device, torch.int64).unsqueeze(-1).expand(*indices.shape, rows.shape[-1])
+
+
+def _take(rows: Tensor, indices: Tensor) -> Tensor:
+    return rows.gather(-2, _across(indices, rows))
+
+
+def moe_token_permute(tokens: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:
+    slot_of_row = indices.flatten(-2).argsort(dim=-1, stable=True)
+    return _take(tokens, slot_of_row // indices.shape[-1]), slot_of_row.argsort(dim=-1)
+
+
+def moe_token_permute_vjp(d_permuted: Tensor, sorted_indices: Tensor, indices: Tensor) -> Tensor:
+    return _take(wide(d_permuted), sorted_indices).unflatten(-2, indices.shape[-2:]).sum(-2)
+
+
+def moe_token_unpermute(permuted_tokens: Tensor, sorted_indices: Tensor, probs: Tensor | None) -> Tensor:
+    slots = _take(wide(permuted_tokens), sorted_indices)
+    if probs is None:
+        return slots
+    return (probs.to(slots.dtype).unsqueeze(-1) * slots.unflatten(-2, probs.shape[-2:])).sum(-2)
+
+
+def moe_token_unpermute_vjp(
+    d_y: Tensor, permuted_tokens: Tensor, sorted_indices: Tensor, probs: Tensor | None
+) -> tuple[Tensor, Tensor | None]:
+    d_slots, d_probs = wide(d_y), None
+    if probs is not None:
+        slots = _take(wide(permuted_tokens), sorted_indices).unflatten(-2, probs.shape[-2:])
+        d_probs = (d_slots.unsqueeze(-2) * slots).sum(-1)
+        d_slots = (probs.to(slots.dtype).unsqueeze(-1) * d_slots.unsqueeze(-2)).flatten(-3, -2)
+    return torch.zeros_like(d_slots).scatter(-2, _across(sorted_indices, d_slots), d_slots), d_probs
+
+
+def _halves(x: Tensor, limit: float | None) -> tuple[Tensor, Tensor]:
+    gate, up = wide(x).unflatten(-1, (2, x.shape[-1] // 2)).unbind(-2)
+    return (gate, up) if limit is None else (gate.clamp(max=limit), up.clamp(-limit, limit))
+
+
+def swiglu(x: Tensor, limit: float | None) -> Tensor:
+    gate, up = _halves(x, limit)
+    return F.silu(gate) * up
+
+
+def swiglu_vjp(d_y: Tensor, x: Tensor, limit: float | None) -> Tensor:
+    gate, up = _halves(x, limit)
+    d_gate = wide(d_y) * up * gate.sigmoid() * (1 + gate * (-gate).sigmoid())
+    d_up = wide(d_y) * F.silu(gate)
+    if limit is not None:
+        raw_gate, raw_up = _halves(x, None)
+        d_gate, d_up = d_gate.masked_fill(raw_gate > limit, 0), d_up.masked_fill(raw_up.abs() > limit, 0)
+    return torch.cat([d_gate, d_up], -1)
