@@ -1,0 +1,123 @@
+"""The lightning indexer of DeepSeek sparse attention (DSA), which learns to predict where attention will look."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from hmops.core.checks import check_range, check_shape, check_tensor
+from hmops.nn._base import Device, check_sizes
+from hmops.ops.dsa import dsa_dense_indexer_kl_loss
+from hmops.ops.index_lists import IndexList
+
+
+class IndexerOutput(NamedTuple):
+    """`index_query` [..., Hi, Di], `index_key` [..., 1, Di] and `head_weights` [..., Hi], after [B, S] or [T]."""
+
+    index_query: Tensor
+    index_key: Tensor
+    head_weights: Tensor
+
+    def scores(self) -> Tensor:
+        """Σₕ wₕ·relu(qₕ·k) for every query and key, with no mask: [B, S, S] or [T, T]. It is quadratic in memory."""
+        dots = torch.einsum("...ihd,...jd->...ihj", self.index_query, self.index_key.squeeze(-2))
+        return (dots.relu() * self.head_weights.unsqueeze(-1)).sum(-2)
+
+    def warmup_loss(
+        self,
+        query: Tensor,
+        key: Tensor,
+        *,
+        scale: float | None = None,
+        query_rope: Tensor | None = None,
+        key_rope: Tensor | None = None,
+        softmax_max: Tensor | None = None,
+        softmax_sum: Tensor | None = None,
+        lengths: IndexList | None = None,
+        loss_coefficient: float = 1.0,
+    ) -> Tensor:
+        """`dsa_dense_indexer_kl_loss` against the causal self-attention of `query` [..., N, D] and `key` [..., Nkv, D].
+
+        `scale` defaults to 1 / sqrt(D + Dr). `lengths` holds each row's valid length for [B, S], and the documents'
+        running ends for [T]; without it every token counts and a row is one document.
+        """
+        check_tensor("warmup_loss", "query", query)
+        is_packed = self.index_query.ndim == 3
+        if is_packed and lengths is None:
+            lengths = [self.index_query.shape[0]]
+        if scale is None:
+            scale = (query.shape[-1] + (0 if query_rope is None else query_rope.shape[-1])) ** -0.5
+        return dsa_dense_indexer_kl_loss(
+            self.index_query,
+            self.index_key,
+            self.head_weights,
+            query,
+            key,
+            softmax_max,
+            softmax_sum,
+            None,
+            scale=scale,
+            query_rope=query_rope,
+            key_rope=key_rope,
+            query_lengths=lengths,
+            key_lengths=lengths,
+            layout="TND" if is_packed else "BSND",
+            loss_coefficient=loss_coefficient,
+        )
+
+
+class LightningIndexer(nn.Module):
+    """Projects tokens to `num_heads` index queries, one shared key and a weight for each head.
+
+    Its inputs are detached, so that its loss trains the indexer alone. Give `query_size` if queries are to come from
+    other features than `hidden_states`, such as latent attention's compressed query.
+    """
+
+    def __init__(
+        self,
+        *,
+        hidden_size: int,
+        num_heads: int,
+        head_dim: int,
+        query_size: int | None = None,
+        norm_eps: float = 1e-6,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        query_size = hidden_size if query_size is None else query_size
+        sizes = {"hidden_size": hidden_size, "num_heads": num_heads, "head_dim": head_dim, "query_size": query_size}
+        check_sizes("LightningIndexer", **sizes)
+        check_range("LightningIndexer: norm_eps", norm_eps, 0)
+        self.hidden_size, self.num_heads, self.head_dim, self.query_size = hidden_size, num_heads, head_dim, query_size
+        self.query_proj = nn.Linear(query_size, num_heads * head_dim, bias=False, device=device, dtype=dtype)
+        self.key_proj = nn.Linear(hidden_size, head_dim, bias=False, device=device, dtype=dtype)
+        self.key_norm = nn.LayerNorm(head_dim, norm_eps, device=device, dtype=dtype)
+        self.weights_proj = nn.Linear(hidden_size, num_heads, bias=False, device=device, dtype=dtype)
+
+    def reset_parameters(self) -> None:
+        for layer in (self.query_proj, self.key_proj, self.key_norm, self.weights_proj):
+            layer.reset_parameters()
+
+    def forward(
+        self,
+        hidden_states: Tensor,
+        query_states: Tensor | None = None,
+        *,
+        rotary: Callable[[Tensor], Tensor] | None = None,
+    ) -> IndexerOutput:
+        """`hidden_states` is [B, S, H] or packed [T, H]. `rotary` gives positions to [..., heads, Di]."""
+        check_tensor("LightningIndexer", "hidden_states", hidden_states)
+        tokens = ("T",) if hidden_states.ndim == 2 else ("B", "S")
+        check_shape("LightningIndexer: hidden_states", hidden_states, *tokens, self.hidden_size)
+        hidden = hidden_states.detach()
+        source = hidden if query_states is None else query_states.detach()
+        check_shape("LightningIndexer: query_states", source, *hidden.shape[:-1], self.query_size)
+        query = self.query_proj(source).unflatten(-1, (self.num_heads, self.head_dim))
+        key = self.key_norm(self.key_proj(hidden)).unsqueeze(-2)
+        if rotary is not None:
+            query, key = rotary(query), rotary(key)
+        # The scores take no scale of their own, so it goes into the weights. Autocast may have widened the key.
+        head_weights = self.weights_proj(hidden) * (self.num_heads * self.head_dim) ** -0.5
+        return IndexerOutput(query, key.to(query.dtype), head_weights)

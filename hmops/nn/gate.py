@@ -1,0 +1,103 @@
+"""The mixture-of-experts gate as a module."""
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from hmops.core.checks import INTEGERS, check_dtype, check_range, check_shape, check_tensor
+from hmops.nn._base import Device, Float32Buffers, check_sizes
+from hmops.ops.experts import count_slots
+from hmops.ops.gate import SCORING_FUNCS, mega_gate
+
+
+class MegaGate(Float32Buffers):
+    """`mega_gate` with its `weight` [E, H], and the biases [E] that balance the load with no auxiliary loss.
+
+    `bias` serves text tokens, and `bias_vl`, which is None unless `vision_enabled`, image tokens. Both are float32
+    buffers whatever the module's dtype, because bfloat16 would round away the steps of `update_bias`.
+    """
+
+    bias: Tensor
+    bias_vl: Tensor | None
+
+    def __init__(
+        self,
+        *,
+        hidden_size: int,
+        num_experts: int,
+        top_k: int,
+        scoring_func: str = "sqrtsoftplus",
+        routed_scaling_factor: float = 1.0,
+        vision_enabled: bool = False,
+        initializer_range: float = 0.02,
+        normalize_top1: bool = False,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        check_sizes("MegaGate", hidden_size=hidden_size, num_experts=num_experts, top_k=top_k)
+        check_range("MegaGate: top_k", top_k, 1, num_experts)
+        check_range("MegaGate: routed_scaling_factor", routed_scaling_factor)
+        check_range("MegaGate: initializer_range", initializer_range, 0)
+        if scoring_func not in SCORING_FUNCS:
+            raise ValueError(f"MegaGate: scoring_func is {scoring_func!r}, expected one of {', '.join(SCORING_FUNCS)}")
+        self.hidden_size, self.num_experts, self.top_k = hidden_size, num_experts, top_k
+        self.scoring_func, self.routed_scaling_factor = scoring_func, float(routed_scaling_factor)
+        self.vision_enabled, self.normalize_top1 = vision_enabled, normalize_top1
+        self.initializer_range = initializer_range
+        self.weight = nn.Parameter(torch.empty(num_experts, hidden_size, device=device, dtype=dtype))
+        self.register_buffer("bias", torch.empty(num_experts, device=device, dtype=torch.float32))
+        self.register_buffer("bias_vl", torch.empty_like(self.bias) if vision_enabled else None)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        nn.init.normal_(self.weight, std=self.initializer_range)
+        for bias in self.buffers():
+            nn.init.zeros_(bias)
+
+    def forward(self, hidden_states: Tensor, image_mask: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
+        """Logits [T, E], routing weights [T, K] and expert indices [T, K] for `hidden_states` [..., H]."""
+        return mega_gate(
+            hidden_states,
+            self.weight,
+            self.bias,
+            vision_bias=self.bias_vl,
+            image_mask=image_mask,
+            top_k=self.top_k,
+            routed_scaling_factor=self.routed_scaling_factor,
+            scoring_func=self.scoring_func,
+            normalize_top1=self.normalize_top1,
+        )
+
+    @torch.no_grad()
+    def update_bias(
+        self,
+        expert_indices: Tensor,
+        rate: float = 1e-3,
+        *,
+        image_mask: Tensor | None = None,
+        group: "dist.ProcessGroup | None" = None,
+    ) -> None:
+        """Lower by `rate` the bias of each expert that got more than the mean load, and raise that of each with less.
+
+        Call it once a step with the step's `expert_indices` [T, K]. With `image_mask`, each kind of token moves its
+        own bias. With `group`, the loads are summed over its ranks, so that their biases stay equal.
+        """
+        check_tensor("MegaGate.update_bias", "expert_indices", expert_indices)
+        check_shape("MegaGate.update_bias: expert_indices", expert_indices, "T", self.top_k)
+        check_dtype("MegaGate.update_bias: expert_indices", expert_indices, *INTEGERS)
+        check_range("MegaGate.update_bias: rate", rate, 0)
+        biases = [self.bias] if self.bias_vl is None else [self.bias, self.bias_vl]
+        if image_mask is not None and self.bias_vl is not None:
+            check_dtype("MegaGate.update_bias: image_mask", image_mask, torch.bool)
+            check_shape("MegaGate.update_bias: image_mask, flattened,", image_mask.flatten(), len(expert_indices))
+            expert_indices = expert_indices + self.num_experts * image_mask.reshape(-1, 1)
+        loads = count_slots(expert_indices, len(biases) * self.num_experts)
+        if group is not None:
+            dist.all_reduce(loads, group=group)
+        for bias, load in zip(biases, loads.view(len(biases), -1), strict=True):
+            bias.add_((load.sum() - self.num_experts * load).sign(), alpha=rate)  # in integers, so a tie is exact
+
+    def extra_repr(self) -> str:
+        names = "hidden_size", "num_experts", "top_k", "scoring_func", "routed_scaling_factor", "vision_enabled"
+        return ", ".join(f"{name}={getattr(self, name)!r}" for name in names)
