@@ -1,0 +1,205 @@
+"""Each backend's kernels against the float64 reference, forward and backward."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.utils.deterministic
+from torch import Tensor
+
+from hmops.core import observers
+from hmops.core.backends import AUTO, REFERENCE, BackendError, backend, known_names
+from hmops.testing._conditioning import NoisyArithmetic
+from hmops.testing._deviation import Deviation, Precision, deviation, magnitude, same_bits
+from hmops.testing._flat import FlatCall, Tensors, gradients, in_float64, named_tensors, random_like
+
+Cotangents = Callable[[Tensors], Sequence[Tensor | None]]
+
+_ROUNDS_INSIDE = ("cann",)  # the vendor's kernels round intermediate results
+_NARROW = (torch.float16, torch.bfloat16)
+_NOISY_RUNS = 4
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """One backend on one call. `declined` is its reason for not serving the call, and `exception` what it raised."""
+
+    backend: str
+    deviations: tuple[Deviation, ...] = ()
+    declined: str | None = None
+    exception: Exception | None = None
+
+    @property
+    def worst(self) -> Deviation | None:
+        return max(self.deviations, key=lambda found: found.ratio, default=None)
+
+    @property
+    def failed(self) -> bool:
+        """Declining is no failure."""
+        return self.exception is not None or any(found.ratio > 1 for found in self.deviations)
+
+    def __str__(self) -> str:
+        if self.exception is not None:
+            return f"backend {self.backend} raised {type(self.exception).__name__}: {self.exception}"
+        if self.failed:
+            return f"backend {self.backend}: " + "; ".join(str(found) for found in self.deviations if found.ratio > 1)
+        if self.declined is not None:
+            return f"backend {self.backend} declined: {self.declined}"
+        return f"backend {self.backend} agrees, using {self.worst.ratio if self.worst else 0:.0%} of the tolerance"
+
+
+def check_backends(
+    op: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    backends: Sequence[str] | None = None,
+    cotangents: Cotangents | None = None,
+    rounds_once: bool = True,
+) -> list[Comparison]:
+    """Assert that `op(*args, **kwargs)` and its gradients agree with the float64 reference on every backend.
+
+    A backend named in `backends` must serve the call. The rest is as in `compare_backends`, whose result it returns.
+    """
+    comparisons = compare_backends(op, args, kwargs, backends=backends, cotangents=cotangents, rounds_once=rounds_once)
+    failures = [c for c in comparisons if c.failed or (backends is not None and c.declined is not None)]
+    if failures:
+        message = "\n".join(f"{getattr(op, '__name__', 'the op')}: {failure}" for failure in failures)
+        raise AssertionError(message) from failures[0].exception
+    return comparisons
+
+
+def compare_backends(
+    op: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    backends: Sequence[str] | None = None,
+    cotangents: Cotangents | None = None,
+    rounds_once: bool = True,
+) -> list[Comparison]:
+    """Measure each backend against the float64 reference, with uninitialised memory set to NaN.
+
+    Args:
+        op: A function that calls ops made with `define_op`, and takes all of its tensors as arguments.
+        args: Tensors that require grad are differentiated, or if none does, all float tensors.
+        backends: By default every one. "auto" stands for the library's own choice.
+        cotangents: Maps the outputs to a cotangent or None for each. By default they are normal numbers.
+        rounds_once: False allows intermediate results in the narrowest dtype of the call. That is always allowed
+            on `cann`, and where one op's narrow result feeds another.
+    """
+    if isinstance(backends, str):
+        raise TypeError(f"backends is a str, expected a list such as [{backends!r}]")
+    trial = _Trial(FlatCall(op, args, kwargs), cotangents or _normal_cotangents, rounds_once)
+    names = [REFERENCE, *sorted(known_names - {AUTO, REFERENCE})] if backends is None else backends
+    comparisons = [trial.compare(name) for name in names]
+    if backends is None and len(trial.primitives) > 1 and all(c.declined for c in comparisons[1:]):
+        comparisons.append(trial.compare(AUTO))  # no one backend has all the kernels, so try their mixture
+    return comparisons
+
+
+def _normal_cotangents(outputs: Tensors) -> list[Tensor | None]:
+    generator = torch.Generator().manual_seed(1)
+    return [random_like(output, generator) if output.is_floating_point() else None for output in outputs]
+
+
+@contextmanager
+def poisoned_memory() -> Iterator[None]:
+    """torch.empty gives NaN, or the largest integer."""
+    settings: Any = torch.utils.deterministic
+    mode, fills = torch.get_deterministic_debug_mode(), settings.fill_uninitialized_memory
+    torch.set_deterministic_debug_mode(mode or "warn")
+    settings.fill_uninitialized_memory = True
+    try:
+        yield
+    finally:
+        torch.set_deterministic_debug_mode(mode)
+        settings.fill_uninitialized_memory = fills
+
+
+def _chains_narrow_results(calls: Sequence[observers.Call]) -> bool:
+    def narrow(values: Any) -> set[int]:
+        return {t.untyped_storage().data_ptr() for _, t in named_tensors(values) if t.dtype in _NARROW and t.numel()}
+
+    return bool(narrow([call.outputs for call in calls]) & narrow([call.args for call in calls]))
+
+
+class _Trial:
+    """One call. Its cotangents and its reference results are made once, for the first backend that serves it."""
+
+    def __init__(self, call: FlatCall, make_cotangents: Cotangents, rounds_once: bool) -> None:
+        self.call, self.make_cotangents, self.rounds_once = call, make_cotangents, rounds_once
+        self.originals = [tensor.clone() for tensor in call.tensors]
+        self.exact_inputs = [in_float64(tensor) for tensor in call.tensors]
+        self.cotangents: Sequence[Tensor | None] | None = None
+        self.expected: Tensors | None = None
+        self.primitives: set[str] = set()
+
+    def compare(self, name: str) -> Comparison:
+        forced = backend(name)
+        calls: list[observers.Call] = []
+        outputs: Tensors = ()
+        grads: Tensors = ()
+        declined = None
+        try:
+            with forced, poisoned_memory(), torch.enable_grad(), observers.observe(calls.append):
+                try:
+                    leaves = self.call.leaves(self.call.tensors)
+                    outputs = self.call(*leaves)
+                    self.primitives |= {call.primitive.qualname for call in calls}
+                    if self.cotangents is None:
+                        self.cotangents = self.make_cotangents(outputs)
+                    grads = gradients(outputs, leaves, self.cotangents)
+                except BackendError as error:
+                    declined = str(error)
+            self._check_inputs_unchanged()
+            rounds_inside = any(call.backend in _ROUNDS_INSIDE for call in calls) or _chains_narrow_results(calls)
+            deviations = self._measure(outputs, grads, self.rounds_once and not rounds_inside) if outputs else ()
+        except Exception as error:
+            return Comparison(name, exception=error)
+        if declined is None and not (calls and outputs):
+            raise ValueError(f"{self.call.name} returns no result of an op made with define_op")
+        return Comparison(name, deviations, declined)
+
+    def _check_inputs_unchanged(self) -> None:
+        for name, tensor, original in zip(self.call.names, self.call.tensors, self.originals, strict=True):
+            if not same_bits(tensor, original):
+                self.call.tensors = tuple(t.clone() for t in self.originals)  # the next backend is not to blame
+                raise AssertionError(f"the call changed its input {name}")
+
+    def _reference(self) -> Tensors:
+        assert self.cotangents is not None
+        with backend(REFERENCE), torch.enable_grad():
+            leaves = self.call.leaves(self.exact_inputs)
+            outputs = self.call(*leaves)
+            grads = gradients(outputs, leaves, [seed if seed is None else in_float64(seed) for seed in self.cotangents])
+        return tuple(result.detach() for result in (*outputs, *grads))
+
+    def _measure(self, outputs: Tensors, grads: Tensors, rounds_once: bool) -> tuple[Deviation, ...]:
+        expected = self.expected = self.expected or self._reference()
+        precision = Precision.of((*self.call.tensors, *outputs), rounds_once)
+        names = [f"output {i}" for i in range(len(outputs))]
+        names += [f"the gradient of {self.call.names[i]}" for i in self.call.varied]
+        slacks = [precision.slack(result) if result.is_floating_point() else 0.0 for result in expected]
+
+        def measure(i: int, result: Tensor) -> Deviation:
+            return deviation(names[i], result, expected[i], slacks[i], i >= len(outputs))
+
+        deviations = [measure(i, result) for i, result in enumerate((*outputs, *grads))]
+        if any(found.ratio > 1 for found in deviations):  # only now is the call's conditioning worth its price
+            slacks = [slack + 4 * noise for slack, noise in zip(slacks, self._noise(expected, precision), strict=True)]
+            deviations = [measure(i, result) for i, result in enumerate((*outputs, *grads))]
+        return tuple(deviations)
+
+    def _noise(self, expected: Tensors, precision: Precision) -> list[float]:
+        noise = [0.0] * len(expected)
+        for seed in range(_NOISY_RUNS):
+            with NoisyArithmetic(precision, seed):
+                pairs = list(zip(self._reference(), expected, strict=True))
+            # A run in which the noise changed a discrete choice shows a jump, not a rounding error.
+            if all(a.is_floating_point() or torch.equal(a, b) for a, b in pairs):
+                spreads = [magnitude(a - b) if a.is_floating_point() else 0.0 for a, b in pairs]
+                noise = list(map(max, noise, spreads))
+        return noise

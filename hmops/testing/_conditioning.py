@@ -1,0 +1,49 @@
+"""How much rounding a call amplifies, found by running its float64 reference with noise in every operation.
+
+A tolerance relative to the result is too tight where terms cancel or an exponential magnifies its argument's error.
+Perturbing only the inputs would miss a result that cancels to zero for every input, as a softmax's gradient can.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hmops.core.execution import executor
+from hmops.core.primitive import registry
+from hmops.core.torch_internals import OpOverload, TorchDispatchMode
+from hmops.testing._deviation import Precision
+from hmops.testing._flat import map_tensors, named_tensors
+
+_UNDERFLOW = torch.finfo(torch.float32).tiny
+
+
+class NoisyArithmetic(TorchDispatchMode):
+    def __init__(self, precision: Precision, seed: int) -> None:
+        super().__init__()
+        self.precision = precision
+        self.generator = torch.Generator().manual_seed(seed)
+
+    def _perturbed(self, tensor: Tensor, size: float) -> Tensor:
+        if tensor.dtype != torch.float64:
+            return tensor
+        noise = torch.randn(tensor.shape, dtype=torch.float64, generator=self.generator, device="cpu")
+        # Zeros and infinities stay, for they are masks rather than results.
+        error = (size * tensor + _UNDERFLOW * tensor.sign()).nan_to_num(0, 0, 0)
+        return tensor.clone().addcmul_(noise, error)
+
+    def __torch_dispatch__(
+        self, func: OpOverload, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if primitive := registry.get(func.name()):
+            size = self.precision.arithmetic + self.precision.rounding
+            args = map_tensors(lambda tensor: self._perturbed(tensor, size), args)
+            with self:  # a mode is off inside its own handler, and the reference runs in there
+                return executor(primitive)(*args, **kwargs)
+        results = func(*args, **kwargs)
+        operands = {tensor.untyped_storage().data_ptr() for _, tensor in named_tensors((args, kwargs))}
+        if any(tensor.untyped_storage().data_ptr() in operands for _, tensor in named_tensors(results)):
+            return results  # a view, or a change in place
+        return map_tensors(lambda tensor: self._perturbed(tensor, self.precision.arithmetic), results)

@@ -1,0 +1,103 @@
+"""Any call, seen as a function from tensors to tensors."""
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hmops.core.op import Op
+from hmops.core.primitive import registry
+
+Tensors = tuple[Tensor, ...]
+
+
+def named_tensors(value: Any, name: str = "") -> Iterator[tuple[str, Tensor]]:
+    """The tensors in nested tuples, lists and dicts."""
+    if isinstance(value, Tensor):
+        yield name, value
+    elif isinstance(value, (tuple, list, dict)):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from named_tensors(item, f"{name}[{key!r}]")
+
+
+def map_tensors(change: Callable[[Tensor], Any], value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return change(value)
+    if isinstance(value, dict):
+        return {key: map_tensors(change, item) for key, item in value.items()}
+    if isinstance(value, (tuple, list)):
+        items = [map_tensors(change, item) for item in value]
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    return value
+
+
+def _positional_names(fn: Callable[..., Any], count: int) -> list[str]:
+    if isinstance(fn, Op):
+        names = list(registry[fn.primitive.name()].names)
+    else:
+        try:
+            parameters = inspect.signature(fn).parameters.values()
+            names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+        except (TypeError, ValueError):  # torch's built-in functions have no signature
+            names = []
+    return [names[i] if i < len(names) else f"argument {i}" for i in range(count)]
+
+
+class FlatCall:
+    """`tensors` are the call's own, and `varied` the positions of those to differentiate."""
+
+    def __init__(self, fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> None:
+        if not isinstance(args, (tuple, list)):
+            raise TypeError(f"args is a {type(args).__name__}, expected a tuple of arguments")
+        self.fn, self.arguments = fn, (tuple(args), dict(kwargs or {}))
+        self.name = getattr(fn, "__name__", type(fn).__name__)
+        values = (*zip(_positional_names(fn, len(args)), args, strict=True), *self.arguments[1].items())
+        named = [pair for name, value in values for pair in named_tensors(value, name)]
+        self.names = [name for name, _ in named]
+        self.tensors = tuple(tensor.detach() for _, tensor in named)
+        marked = [i for i, (_, tensor) in enumerate(named) if tensor.requires_grad]
+        self.varied = marked or [i for i, tensor in enumerate(self.tensors) if tensor.is_floating_point()]
+
+    def __call__(self, *tensors: Tensor) -> Tensors:
+        remaining = iter(tensors)
+        args, kwargs = map_tensors(lambda _: next(remaining), self.arguments)
+        return tuple(tensor for _, tensor in named_tensors(self.fn(*args, **kwargs)))
+
+    def leaves(self, tensors: Sequence[Tensor]) -> Tensors:
+        """The same memory and strides, ready to be differentiated."""
+        return tuple(tensor.detach().requires_grad_(i in self.varied) for i, tensor in enumerate(tensors))
+
+
+def gradients(outputs: Tensors, leaves: Sequence[Tensor], cotangents: Sequence[Tensor | None]) -> Tensors:
+    """Plain reverse mode for the leaves that require grad, with zeros where there is no path."""
+    inputs = [leaf for leaf in leaves if leaf.requires_grad]
+    pairs = [
+        (out, seed) for out, seed in zip(outputs, cotangents, strict=True) if seed is not None and out.requires_grad
+    ]
+    if not pairs:
+        return tuple(map(torch.zeros_like, inputs))
+    roots, seeds = zip(*pairs, strict=True)
+    return torch.autograd.grad(roots, inputs, seeds, materialize_grads=True)
+
+
+def in_float64(tensor: Tensor) -> Tensor:
+    """A copy on the CPU, since not every accelerator has float64. Integers keep their dtype."""
+    tensor = tensor.detach().cpu()
+    return tensor.to(torch.float64 if tensor.is_floating_point() else tensor.dtype, copy=True)
+
+
+def random_like(tensor: Tensor, generator: torch.Generator) -> Tensor:
+    """Normal numbers that do not touch, or depend on, torch's global seed."""
+    return torch.randn(tensor.shape, generator=generator, device="cpu").to(tensor.dtype).to(tensor.device)
+
+
+@contextmanager
+def failing_as(label: str) -> Iterator[None]:
+    """An exception in the code under test is a failed check too."""
+    try:
+        yield
+    except Exception as error:
+        raise AssertionError(f"{label} raised {type(error).__name__}: {error}") from error
