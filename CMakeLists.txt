@@ -1,0 +1,71 @@
+# Builds the CPU kernels: one extension module for each instruction set, from the same sources.
+cmake_minimum_required(VERSION 3.18...3.31)
+project(hmops LANGUAGES CXX)
+
+if(WIN32 OR NOT CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang")
+  message(WARNING "The CPU kernels need GCC or Clang on Linux or macOS. Without them, ops run on the reference.")
+  return()
+endif()
+
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
+  set(default_isas baseline avx2 avx512)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  set(default_isas neon)
+else()
+  set(default_isas baseline)
+endif()
+set(HMOPS_ISAS "${default_isas}" CACHE STRING "Instruction sets to build the kernels for")
+option(HMOPS_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
+
+set(flags_baseline "")
+set(flags_avx2 -DHMOPS_AVX2 -mavx2 -mfma -mf16c)
+set(flags_avx512 -DHMOPS_AVX512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c)
+set(flags_neon -DHMOPS_NEON)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(source_dir ${PROJECT_SOURCE_DIR}/kernels/cpu/src)
+include_directories(${source_dir})
+# Only an explicit fma() fuses, so a formula gives the same bits wherever it is inlined and ties stay ties.
+add_compile_options(-ffp-contract=off -fno-math-errno -fno-trapping-math -Wall -Wextra)
+if(HMOPS_SANITIZE)
+  add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer -O1 -g1)
+  add_link_options(-fsanitize=address,undefined)
+endif()
+
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+if(NOT APPLE) # there a second OpenMP runtime beside torch's aborts the process
+  find_package(OpenMP COMPONENTS CXX)
+endif()
+
+function(add_extension name)
+  python_add_library(${name} MODULE WITH_SOABI ${ARGN})
+  if(NOT Python_SOABI MATCHES "[0-9]t-") # free-threaded Python has no stable ABI
+    target_compile_definitions(${name} PRIVATE Py_LIMITED_API=0x030A0000)
+    set_target_properties(${name} PROPERTIES SUFFIX .abi3.so)
+  endif()
+  # With no other symbol exported, one module can never call another's copy of an inline function.
+  if(APPLE)
+    target_link_options(${name} PRIVATE LINKER:-exported_symbol,_PyInit_${name})
+  else()
+    target_link_options(${name} PRIVATE LINKER:--version-script=${source_dir}/runtime/exports.map)
+  endif()
+  install(TARGETS ${name} LIBRARY DESTINATION hmops/kernels/cpu)
+endfunction()
+
+add_extension(_probe ${source_dir}/runtime/probe.cpp)
+
+file(GLOB kernel_sources CONFIGURE_DEPENDS ${source_dir}/*.cpp)
+foreach(isa IN LISTS HMOPS_ISAS)
+  if(NOT DEFINED flags_${isa})
+    message(FATAL_ERROR "HMOPS_ISAS holds '${isa}', expected baseline, avx2, avx512 or neon")
+  endif()
+  add_extension(_${isa} ${kernel_sources} ${source_dir}/runtime/module.cpp ${source_dir}/runtime/runtime.cpp)
+  target_compile_options(_${isa} PRIVATE ${flags_${isa}})
+  set_target_properties(_${isa} PROPERTIES DEFINE_SYMBOL "")
+  target_compile_definitions(_${isa} PRIVATE HMOPS_INIT=PyInit__${isa} HMOPS_MODULE="_${isa}")
+  if(OpenMP_CXX_FOUND)
+    target_link_libraries(_${isa} PRIVATE OpenMP::OpenMP_CXX)
+  endif()
+endforeach()

@@ -1,0 +1,62 @@
+"""Loads the build of the kernels that suits this processor."""
+
+import contextlib
+import functools
+import importlib
+import importlib.util
+import os
+from collections.abc import Iterator
+from types import SimpleNamespace
+
+_PACKAGE = "hmops.kernels.cpu"
+
+# The loaded build's functions: one for each HMOPS_EXPORT in src/.
+native = SimpleNamespace(isa=None)
+
+
+@functools.cache
+def supported_isas() -> tuple[str, ...]:
+    """The instruction sets that were built and that this processor has, widest first."""
+    if importlib.util.find_spec(f"{_PACKAGE}._probe") is None:
+        return ()
+    present = importlib.import_module(f"{_PACKAGE}._probe").isas.split()
+    return tuple(isa for isa in present if importlib.util.find_spec(f"{_PACKAGE}._{isa}"))
+
+
+def current_isa() -> str | None:
+    """The instruction set in use, or None if the kernels are unavailable."""
+    load()
+    return native.isa
+
+
+@functools.cache
+def load() -> str | None:
+    """Fill `native`, or give the reason why that is impossible."""
+    try:
+        if not supported_isas():
+            return "is not compiled: install hmops with pip where there is a C++ compiler, or run `make build`"
+        isa = os.environ.get("HMOPS_CPU_ISA") or supported_isas()[0]
+        if isa not in supported_isas():
+            return f"cannot use HMOPS_CPU_ISA={isa}: this machine has {', '.join(supported_isas())}"
+        _switch_to(isa)
+    except ImportError as error:
+        return f"failed to load: {error}"
+    return None
+
+
+@contextlib.contextmanager
+def using(isa: str) -> Iterator[None]:
+    """Run every thread's calls on another supported instruction set for a while."""
+    previous = current_isa()
+    if previous is None or isa not in supported_isas():
+        raise ValueError(f"the cpu backend {load() or f'cannot use {isa} on this machine'}")
+    _switch_to(isa)
+    try:
+        yield
+    finally:
+        _switch_to(previous)
+
+
+def _switch_to(isa: str) -> None:
+    members = vars(importlib.import_module(f"{_PACKAGE}._{isa}"))
+    vars(native).update({name: value for name, value in members.items() if not name.startswith("_")}, isa=isa)

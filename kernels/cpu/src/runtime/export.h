@@ -1,0 +1,58 @@
+// HMOPS_EXPORT(function) makes a kernel callable from Python as `native.function`, with the GIL released.
+//
+// It returns void. Its parameters are positional, each a Tensor or an Output (None allowed), an Index, a bool, a float,
+// a double, a std::optional<float> or a std::string.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <tuple>
+#include <type_traits>
+
+#include "runtime/tensor.h"
+
+namespace hmops {
+
+// The Python arguments of one call. Each `read` takes the next.
+class Call {
+ public:
+  virtual void read(Tensor& value) = 0;
+  virtual void read(Output& value) = 0;
+  virtual void read(Index& value) = 0;
+  virtual void read(bool& value) = 0;
+  virtual void read(float& value) = 0;
+  virtual void read(double& value) = 0;
+  virtual void read(std::optional<float>& value) = 0;
+  virtual void read(std::string& value) = 0;
+  virtual void release_gil() = 0;
+
+ protected:
+  ~Call() = default;
+};
+
+// A link in the list of kernels, which fills as the module loads.
+struct Export {
+  static inline const Export* first = nullptr;
+
+  template <class... Parameters>
+  Export(const char* name, void (*kernel)(Parameters...))
+      : name(name), arity(sizeof...(Parameters)), kernel(reinterpret_cast<void (*)()>(kernel)), next(first) {
+    invoke = [](void (*erased)(), Call& call) {
+      std::tuple<std::decay_t<Parameters>...> values;
+      std::apply([&](auto&... value) { (call.read(value), ...); }, values);
+      call.release_gil();
+      std::apply(reinterpret_cast<void (*)(Parameters...)>(erased), values);
+    };
+    first = this;
+  }
+
+  const char* name;
+  Index arity;
+  void (*kernel)();
+  void (*invoke)(void (*kernel)(), Call& call);
+  const Export* next;
+};
+
+#define HMOPS_EXPORT(function) const ::hmops::Export export_##function(#function, function)
+
+}  // namespace hmops

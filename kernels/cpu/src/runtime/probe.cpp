@@ -1,0 +1,28 @@
+// The module `_probe`, which any processor can load. It names the instruction sets that this one has.
+#include <Python.h>
+
+namespace {
+
+const char* present_isas() {
+#if defined(__x86_64__)
+  // These also ask whether the operating system saves the wide registers. Every processor with AVX2 has F16C.
+  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return "baseline";
+  const bool avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+                      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+  return avx512 ? "avx512 avx2 baseline" : "avx2 baseline";
+#elif defined(__aarch64__)
+  return "neon baseline";
+#else
+  return "baseline";
+#endif
+}
+
+PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_probe", nullptr, -1, nullptr, nullptr, nullptr, nullptr, nullptr};
+
+}  // namespace
+
+PyMODINIT_FUNC PyInit__probe() {
+  PyObject* module = PyModule_Create(&definition);
+  if (module && PyModule_AddStringConstant(module, "isas", present_isas()) < 0) Py_CLEAR(module);
+  return module;
+}

@@ -1,0 +1,160 @@
+// Loads, stores, shuffles and reductions of a Vec. No pointer needs more than its element's alignment.
+//
+// max(a, b) and min(a, b) give b if either is NaN, on every instruction set.
+#pragma once
+
+#include <type_traits>
+#include <utility>
+
+#include "simd/isa.h"
+
+namespace hmops {
+
+HMOPS_INLINE Vec splat(float x) { return x - Vec{}; }
+HMOPS_INLINE Vec abs(Vec x) { return Vec(Bits(x) & 0x7fffffffu); }
+HMOPS_INLINE Vec fma(float a, Vec b, Vec c) { return fma(splat(a), b, c); }
+HMOPS_INLINE Vec fma(Vec a, Vec b, float c) { return fma(a, b, splat(c)); }
+
+template <int... Lane>
+HMOPS_INLINE Ints lane_numbers(std::integer_sequence<int, Lane...>) {
+  return Ints{Lane...};
+}
+using EveryLane = std::make_integer_sequence<int, kLanes>;
+HMOPS_INLINE Ints lane_numbers() { return lane_numbers(EveryLane{}); }
+HMOPS_INLINE Mask first_lanes(int count) { return lane_numbers() < count; }
+
+// Memory. Loads widen to float32 and stores round to nearest, ties to even.
+
+// Unlike memcpy these tell the compiler that a store leaves pointers and sizes alone.
+typedef float UnalignedVec __attribute__((vector_size(4 * kLanes), aligned(4)));
+typedef uint16_t UnalignedHalves __attribute__((vector_size(2 * kLanes), aligned(2)));
+
+HMOPS_INLINE Vec load(const float* from) { return *reinterpret_cast<const UnalignedVec*>(from); }
+HMOPS_INLINE Vec load(const BFloat16* from) {
+  return Vec(zero_extend(*reinterpret_cast<const UnalignedHalves*>(from)) << 16);
+}
+HMOPS_INLINE Vec load(const Float16* from) { return from_float16(*reinterpret_cast<const UnalignedHalves*>(from)); }
+
+HMOPS_INLINE void store(float* to, Vec x) { *reinterpret_cast<UnalignedVec*>(to) = x; }
+HMOPS_INLINE void store(BFloat16* to, Vec x) {
+  *reinterpret_cast<UnalignedHalves*>(to) = high_halves(bfloat16_in_high_half<Bits>(x));
+}
+HMOPS_INLINE void store(Float16* to, Vec x) { *reinterpret_cast<UnalignedHalves*>(to) = to_float16(x); }
+
+// The first `count` lanes only, from 0 to kLanes. Nothing past them is touched, and a load gives zeros there.
+// Out of line, because tails are rare and their code would be repeated at every use.
+template <class T>
+__attribute__((noinline)) Vec load(const T* from, int count) {
+  T padded[kLanes] = {};
+  std::memcpy(padded, from, count * sizeof(T));
+  return load(padded);
+}
+template <class T>
+__attribute__((noinline)) void store(T* to, Vec x, int count) {
+  T padded[kLanes];
+  store(padded, x);
+  std::memcpy(to, padded, count * sizeof(T));
+}
+
+// A lane count known to be kLanes, so that one generic lambda serves whole vectors and the tail.
+using Whole = std::integral_constant<int, kLanes>;
+template <class T>
+HMOPS_INLINE Vec load(const T* from, Whole) {
+  return load(from);
+}
+template <class T>
+HMOPS_INLINE void store(T* to, Vec x, Whole) {
+  store(to, x);
+}
+
+// x, with `fill` past the first `count` lanes.
+HMOPS_INLINE Vec padded(Vec x, int count, float fill) { return first_lanes(count) ? x : splat(fill); }
+HMOPS_INLINE Vec padded(Vec x, Whole, float) { return x; }
+
+// Calls body(i, lanes) for i = 0, kLanes, ... below `count`. `lanes` is Whole, or an int for the tail.
+template <class Body>
+HMOPS_INLINE void for_vectors(int64_t count, Body&& body) {
+  int64_t i = 0;
+  for (; i + kLanes <= count; i += kLanes) body(i, Whole{});
+  if (i < count) body(i, static_cast<int>(count - i));
+}
+
+// Shuffles. Lane i of the result is lane Pattern::source(i) of a, followed by b.
+
+template <class Pattern, int... Lane>
+HMOPS_INLINE Vec shuffle(Vec a, Vec b, std::integer_sequence<int, Lane...>) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, Pattern::source(Lane)...);
+#else
+  return __builtin_shuffle(a, b, Ints{Pattern::source(Lane)...});
+#endif
+}
+template <class Pattern>
+HMOPS_INLINE Vec shuffle(Vec a, Vec b) {
+  return shuffle<Pattern>(a, b, EveryLane{});
+}
+
+template <int Distance>
+struct Butterfly {
+  static constexpr int source(int lane) { return lane ^ Distance; }
+};
+
+// Within each `Span` lanes: runs of `Run` lanes from a and b in turn, taken from the span's low or high half.
+template <int Run, int Span, int High>
+struct Interleave {
+  static constexpr int source(int lane) {
+    const int run = lane % Span / Run;
+    return run % 2 * kLanes + lane / Span * Span + High * Span / 2 + run / 2 * Run + lane % Run;
+  }
+};
+
+template <int Run, int Span>
+HMOPS_INLINE void interleave(Vec& a, Vec& b) {
+  const Vec low = shuffle<Interleave<Run, Span, 0>>(a, b);
+  b = shuffle<Interleave<Run, Span, 1>>(a, b);
+  a = low;
+}
+
+template <int Block>
+HMOPS_INLINE void transpose_blocks(Vec* rows) {
+  if constexpr (Block < kLanes) {
+#pragma GCC unroll 16
+    for (int i = 0; i < kLanes; ++i) {
+      if (!(i & Block)) interleave<Block, 2 * Block>(rows[i], rows[i + Block]);
+    }
+    transpose_blocks<2 * Block>(rows);
+  }
+}
+
+// Transposes kLanes vectors in place: first 4 by 4 blocks, where shuffles are cheapest, then the blocks themselves.
+HMOPS_INLINE void transpose(Vec* rows) {
+#pragma GCC unroll 4
+  for (int i = 0; i < kLanes; i += 4) {
+    interleave<1, 4>(rows[i], rows[i + 1]);
+    interleave<1, 4>(rows[i + 2], rows[i + 3]);
+    interleave<2, 4>(rows[i], rows[i + 2]);
+    interleave<2, 4>(rows[i + 1], rows[i + 3]);
+    std::swap(rows[i + 1], rows[i + 2]);
+  }
+  transpose_blocks<4>(rows);
+}
+
+// Reductions. fold leaves its result in every lane.
+
+template <int Distance = kLanes / 2, class Combine>
+HMOPS_INLINE Vec fold(Vec x, Combine combine) {
+  x = combine(x, shuffle<Butterfly<Distance>>(x, x));
+  if constexpr (Distance > 1) return fold<Distance / 2>(x, combine);
+  return x;
+}
+
+HMOPS_INLINE float sum_lanes(Vec x) {
+  return fold(x, [](Vec a, Vec b) { return a + b; })[0];
+}
+// With a NaN among the lanes, the result is any of them.
+HMOPS_INLINE float max_lanes(Vec x) {
+  return fold(x, [](Vec a, Vec b) { return max(a, b); })[0];
+}
+HMOPS_INLINE bool any(Mask mask) { return lane_bits(mask) != 0; }
+
+}  // namespace hmops
