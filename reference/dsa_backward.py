@@ -1,4 +1,4 @@
-"""The indexer loss's backward on any backend: its forward already makes the gradients, in the one pass over the teacher."""
+"""The indexer loss's backward on any backend: its forward makes the gradients, in one pass over the teacher."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple

@@ -97,6 +97,7 @@ def define_op(
         output_specs,
         forward,
         anchor=rows[0] if rows else next(p.name for p in parameters if p.type == "Tensor"),
+        differentiable=tuple(differentiable) if vjp else (),
         row_ndim=row_ndim,
         row_inputs=frozenset(rows),
         row_outputs=frozenset([*outputs, *residuals] if rows else []),

@@ -11,7 +11,7 @@ from torch.autograd.forward_ad import unpack_dual
 from hmops.core.autograd import Options, Tensors
 from hmops.core.primitive import Primitive, is_float, spec_of, zeros_like_spec
 from hmops.core.signature import Rule, as_tuple
-from hmops.core.tracing import run_reference
+from hmops.core.tracing import autocast_neutralised, run_reference
 
 
 @dataclass
@@ -41,7 +41,9 @@ class FromReference:
             return {i: outputs[i] for i in seeds}
 
         if varied:
-            (gradients,) = torch.func.vjp(reference, {i: saved[i] for i in varied})[1](seeds)
+            _, pull_back, *_ = torch.func.vjp(reference, {i: saved[i] for i in varied})
+            with autocast_neutralised(saved[varied[0]].device):
+                (gradients,) = pull_back(seeds)
         return [gradients.get(i) for i in range(len(needed))]
 
     def jvp(self, args: Sequence[Any], outputs: Tensors, tangents: Tensors, options: Options) -> Tensors:

@@ -34,6 +34,7 @@ class Primitive:
     shapes: Callable[[dict[str, Any]], Specs]
     reference: Callable[..., Any]
     anchor: str
+    differentiable: tuple[str, ...] = ()
     row_ndim: int = 0
     row_inputs: frozenset[str] = frozenset()
     row_outputs: frozenset[str] = frozenset()
@@ -118,9 +119,8 @@ class Primitive:
                 or result.is_floating_point() != spec.dtype.is_floating_point
             ):
                 found = None if result is None else f"{result.dtype} {list(result.shape)}"
-                raise RuntimeError(
-                    f"{self.name}: {source} gave {name} as {found}, but the shape rule says {spec.dtype} {list(spec.shape)}"
-                )
+                promised = f"{spec.dtype} {list(spec.shape)}"
+                raise RuntimeError(f"{self.name}: {source} gave {name} as {found}, but the shape rule says {promised}")
             else:
                 conformed.append(result.to(spec.dtype))
         return conformed

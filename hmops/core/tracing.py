@@ -1,6 +1,7 @@
 """Running a primitive's reference in the open, where autograd can differentiate it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -10,10 +11,25 @@ from hmops.core.primitive import Primitive, zeros_like_spec
 from hmops.core.torch_internals import autocast_disabled
 
 
+@contextmanager
+def autocast_neutralised(device: torch.device) -> Iterator[None]:
+    """Each outer level of torch.func turns autocast back on, so it is also told to cast to float32."""
+    if not torch.amp.is_autocast_available(device.type):
+        yield
+        return
+    dtype = torch.get_autocast_dtype(device.type)
+    torch.set_autocast_dtype(device.type, torch.float32)
+    try:
+        with autocast_disabled():
+            yield
+    finally:
+        torch.set_autocast_dtype(device.type, dtype)
+
+
 def run_reference(
     primitive: Primitive, args: Sequence[Any], batch_dims: int, broadcasts: bool, pinned: dict[str, Tensor]
 ) -> list[Tensor | None]:
-    """`pinned` holds integer outputs that the kernel has already chosen, and that the reference must not choose anew."""
+    """`pinned` holds integer outputs that the kernel has chosen, and that the reference must not choose anew."""
     specs = primitive.specs(args, batch_dims)
     outputs = primitive.infer(specs)
     values = dict(zip(primitive.names, args, strict=True))
@@ -41,7 +57,7 @@ def run_reference(
     flat = primitive.flat_outputs(outputs, row_axes)
     wanted = values["wanted"] = primitive.Outputs(*(s and s._replace(shape=(*batch, *s.shape)) for s in flat))
     choices = {name: tensor.reshape(getattr(wanted, name).shape) for name, tensor in pinned.items()}
-    with autocast_disabled():
+    with autocast_neutralised(anchor.device):
         results = rule.function(**{name: values[name] for name in rule.names}, **choices)
     conformed = primitive.conform(results, wanted, anchor, "the reference")
     pairs = zip(conformed, outputs, strict=True)

@@ -67,11 +67,11 @@ def dsa_dense_indexer_kl_loss(
         softmax_max, softmax_sum = attention_lse_op(*teacher, *lengths, scale)
     keep_gradients = torch.is_grad_enabled() and any(isinstance(t, Tensor) and t.requires_grad for t in indexer)
     kl = kl_op(*indexer, *teacher, softmax_max, softmax_sum, *indexer_lse, *lengths, scale, keep_gradients)
-    if layout == "TND":
-        return kl * (loss_coefficient / torch.sym_max(index_query.shape[0], 1))
-    if lengths[0] is None:
-        return kl.sum() * (loss_coefficient / torch.sym_max(index_query.shape[0] * index_query.shape[1], 1))
-    return kl.sum() * loss_coefficient / lengths[0].sum().clamp(min=1).to(kl.device, kl.dtype)
+    if layout == "BSND" and lengths[0] is not None:
+        tokens = lengths[0].sum().clamp(min=1).to(kl.device, kl.dtype).unsqueeze(0)
+    else:
+        tokens = torch.sym_max(index_query.shape[0] * (index_query.shape[1] if layout == "BSND" else 1), 1)
+    return (kl.unsqueeze(-1) * (loss_coefficient / tokens)).sum()  # torch cannot scale an empty vmap of scalars
 
 
 def _document_ends(

@@ -64,7 +64,11 @@ def matmul_vjp(
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
     groups = group_list, group_list_type
     d_x = bind(matmul_op, d_y, weight.mT, None, *groups) if "x" in needs else None
-    d_weight = bind(outer_op, x.mT, d_y, *groups) if "weight" in needs else None
+    d_weight = None
+    if "weight" in needs:
+        # In the weight's own layout, or autograd would transpose a copy of every expert.
+        is_transposed = weight.stride(-2) == 1 and weight.stride(-1) != 1
+        d_weight = bind(outer_op, d_y.mT, x, *groups).mT if is_transposed else bind(outer_op, x.mT, d_y, *groups)
     if bias is None or "bias" not in needs:
         return d_x, d_weight, None
     d_y = d_y.to(bias.dtype)

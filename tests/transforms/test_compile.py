@@ -1,0 +1,94 @@
+import io
+
+import pytest
+import torch
+from torch.func import grad, jvp, vmap
+
+from hmops.core import backends
+from hmops.core.observers import observe
+from hmops.testing._catalogue import RECORDS
+from tests.transforms.subject import Subject, pattern
+
+
+def compiled(function, backend="aot_eager", **options):
+    return torch.compile(function, backend=backend, fullgraph=True, **options)
+
+
+def per_sample_gradients(op):
+    return vmap(grad(op.loss, op.argnums))
+
+
+def tangents(op):
+    def program(*args):
+        primals = args[: op.count]
+        return jvp(lambda *xs: op.floats(*xs, *args[op.count :]), primals, tuple(pattern(x) for x in primals))
+
+    return program
+
+
+def check_backward(op, function, args=None):
+    op.check(lambda *xs: op.backward(function, xs), args, plain=lambda *xs: op.backward(op.call, xs))
+
+
+def test_forward_and_backward(any_op):
+    with observe((calls := []).append):
+        check_backward(any_op, compiled(any_op.call))
+    assert {call.backend for call in calls} == {backends.forced.name}
+
+
+def test_forward_and_backward_with_inductor(traced_op):
+    check_backward(traced_op, compiled(traced_op.call, "inductor"))
+
+
+@pytest.mark.parametrize("transform", [per_sample_gradients, tangents])
+def test_transforms(traced_differentiable_op, transform):
+    op = traced_differentiable_op
+    args = op.stacked(2) if transform is per_sample_gradients else op.args()
+    op.check(compiled(transform(op)), args, plain=transform(op))
+
+
+@pytest.mark.parametrize("transform", [per_sample_gradients, tangents])
+def test_transforms_with_inductor(transform):
+    """All ops in one graph, since each graph costs a run of the C++ compiler."""
+    ops = [Subject(record) for record in RECORDS if record.differentiable]
+    programs = [transform(op) for op in ops]
+    operands = [op.stacked(2) if transform is per_sample_gradients else op.args() for op in ops]
+    results = compiled(lambda: [f(*args) for f, args in zip(programs, operands, strict=True)], "inductor")()
+    for op, program, args, result in zip(ops, programs, operands, results, strict=True):
+        op.check(lambda *_, result=result: result, args, plain=program)
+
+
+def test_token_counts_and_group_lists_change_without_a_recompile(traced_op):
+    function = compiled(traced_op.call, dynamic=True)
+    for seed, tokens in enumerate((17, 23, 40)):  # no other axis has the first size, or the two would be tied
+        with torch.compiler.set_stance("fail_on_recompile" if seed else "default"):
+            check_backward(traced_op, function, traced_op.args(tokens=tokens, seed=seed))
+
+
+def test_export_save_load_and_backward(traced_op):
+    class Module(torch.nn.Module):
+        def forward(self, *args):
+            return traced_op.call(*args)
+
+    first, other = traced_op.args(tokens=17), traced_op.args(tokens=23, seed=1)
+    tokens = torch.export.Dim("tokens")
+    sizes = {17: tokens, 34: 2 * tokens}
+    varying = [{axis: sizes[size] for axis, size in enumerate(arg.shape) if size in sizes} for arg in first]
+    torch.export.save(torch.export.export(Module(), first, dynamic_shapes=(tuple(varying),)), stored := io.BytesIO())
+    stored.seek(0)
+    program = torch.export.load(stored)
+    assert any(getattr(node.target, "namespace", "") == "hmops" for node in program.graph.nodes)
+    check_backward(traced_op, program.module(), other)
+    traced_op.check(program.run_decompositions({}).module(), other, plain=traced_op.call)
+
+
+def test_opcheck(traced_op):
+    with observe((calls := []).append):
+        traced_op.backward(traced_op.call, traced_op.args())
+    for primitive, call in {call.primitive: call for call in calls}.items():
+        is_forward = not primitive.cotangents  # opcheck would ask a backward primitive for second derivatives
+        args = [
+            arg.detach().requires_grad_(is_forward and name in primitive.differentiable) if torch.is_tensor(arg) else arg
+            for name, arg in zip(primitive.names, call.args, strict=True)
+        ]
+        assert set(torch.library.opcheck(primitive.op, args).values()) == {"SUCCESS"}
