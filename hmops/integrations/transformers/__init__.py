@@ -1,0 +1,16 @@
+"""Move a transformers model onto hmops. Importing this also registers the experts implementation "hmops"."""
+
+try:
+    from transformers.integrations.moe import ExpertsInterface
+
+    from hmops.integrations.transformers._experts import experts_forward
+    from hmops.integrations.transformers._patch import patch, unpatch
+except ImportError as error:
+    raise ImportError(
+        f"hmops.integrations.transformers needs a transformers with DeepSeek-V4, such as 5.27 ({error}). "
+        "Install it with: pip install 'hmops[transformers]'"
+    ) from error
+
+ExpertsInterface.register("hmops", experts_forward)
+
+__all__ = ["patch", "unpatch"]

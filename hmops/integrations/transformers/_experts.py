@@ -1,0 +1,46 @@
+"""The forward of any experts module that follows transformers' experts interface."""
+
+from typing import Any
+
+from torch import Tensor, nn
+from transformers.activations import SiLUActivation
+from transformers.integrations import moe
+from transformers.models.deepseek_v4.modeling_deepseek_v4 import DeepseekV4Experts
+
+from hmops.ops.experts import count_slots
+from hmops.ops.grouped_matmul import grouped_matmul
+from hmops.ops.moe import moe_token_permute, moe_token_unpermute, swiglu
+
+# The gates known to be SwiGLU. Any other is run as the model wrote it.
+_PLAIN_GATE = getattr(moe, "_default_apply_gate", None)
+_CLAMPED_GATE = getattr(DeepseekV4Experts, "_apply_gate", None)
+
+
+def experts_forward(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    """`hidden_states` is [T, H]. The index E marks a slot that belongs to another rank, and adds nothing."""
+    experts = self.down_proj.shape[0]
+    # Such slots sort past the last group, where grouped_matmul gives zeros.
+    sizes = count_slots(top_k_index, experts + 1)[:experts]
+
+    def project(rows: Tensor, name: str) -> Tensor:
+        weight = getattr(self, name)
+        bias = getattr(self, f"{name}_bias") if self.has_bias else None
+        return grouped_matmul(rows, weight if self.is_transposed else weight.mT, bias, sizes, group_list_type=1)
+
+    rows, sorted_indices = moe_token_permute(hidden_states, top_k_index)
+    inner = _gate(self, project(rows, "gate_up_proj")) if self.has_gate else self.act_fn(project(rows, "up_proj"))
+    rows = project(inner, "down_proj")
+    if self.has_post_expert_norm:
+        rows = self._apply_post_expert_norm(rows, top_k_index.flatten().sort().values.clamp(max=experts - 1))
+        top_k_weights = top_k_weights.masked_fill(top_k_index == experts, 0)  # a norm may not keep zeros zero
+    return moe_token_unpermute(rows, sorted_indices, top_k_weights).to(hidden_states.dtype)
+
+
+def _gate(experts: Any, gate_up: Tensor) -> Tensor:
+    gate = type(experts)._apply_gate
+    if type(getattr(experts, "act_fn", None)) in (nn.SiLU, SiLUActivation) and "_apply_gate" not in experts.__dict__:
+        if gate is _PLAIN_GATE:
+            return swiglu(gate_up)
+        if gate is _CLAMPED_GATE and experts.limit != float("inf"):
+            return swiglu(gate_up, limit=experts.limit)
+    return experts._apply_gate(gate_up)

@@ -1,0 +1,215 @@
+"""A patched DeepSeek-V4 against the stock one."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+from transformers import DeepseekV4ForCausalLM
+from transformers.models.deepseek_v4 import modeling_deepseek_v4 as modeling
+
+from hmops.integrations.transformers import patch, unpatch
+from tests.integrations.tiny import VOCABULARY, batch, gradients, tiny_model
+
+
+def pair(**changes):
+    stock = tiny_model(**changes)
+    return stock, patch(copy.deepcopy(stock))
+
+
+def classes(model):
+    return [type(module) for module in model.modules()]
+
+
+def hmops_calls(run):
+    with torch.profiler.profile() as profile:
+        run()
+    return {event.key.removeprefix("hmops::"): event.count for event in profile.key_averages() if "hmops" in event.key}
+
+
+def assert_same_step(patched, stock, **inputs):
+    assert_close(gradients(patched, **inputs), gradients(stock, **inputs), rtol=1e-4, atol=2e-6)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {},
+        {"num_experts_per_tok": 1},
+        {"mlp_layer_types": ["hash_moe"] * 3},
+        {"scoring_func": "sigmoid", "hc_mult": 3, "hc_sinkhorn_iters": 4, "routed_scaling_factor": 2.5},
+        {"hidden_act": "gelu"},
+        {"swiglu_limit": float("inf")},
+    ],
+    ids=str,
+)
+def test_loss_and_every_gradient(changes):
+    stock, patched = pair(**changes)
+    assert_same_step(patched, stock, **batch())
+
+
+def test_every_part_moves():
+    model = patch(tiny_model())
+    with torch.no_grad():
+        calls = hmops_calls(lambda: model(**batch()))
+    expected = {"mega_gate": 2, "mega_gate_route": 1, "grouped_matmul": 6, "swiglu": 3, "mhc_post": 6, "mhc_head": 1}
+    assert expected.items() <= calls.items()
+    assert calls["mhc_pre"] == 6
+
+
+@pytest.mark.parametrize("hooked_first", [False, True])
+def test_recorded_outputs_and_auxiliary_loss(hooked_first):
+    stock = tiny_model()
+    patched = copy.deepcopy(stock)
+    inputs = batch() | {"output_router_logits": True, "output_hidden_states": True}
+    inputs["attention_mask"] = (torch.arange(12) < torch.tensor([[12], [7]])).long()
+    if hooked_first:
+        patched(**inputs)  # transformers installs its recorders on first use
+    actual, expected = patch(patched)(**inputs), stock(**inputs)
+    assert len(actual.router_logits) == 2
+    for name in ("router_logits", "hidden_states", "aux_loss"):
+        assert_close(actual[name], expected[name])
+    assert_same_step(patched, stock, **inputs)
+
+
+def test_loss_curve():
+    def train(model):
+        optimizer, losses = torch.optim.SGD(model.parameters(), lr=0.02, momentum=0.5), []
+        for tokens in text:
+            losses.append(gradients(model, input_ids=tokens, labels=tokens)["loss"])
+            optimizer.step()
+        return torch.stack(losses)
+
+    text = (torch.randint(VOCABULARY, (50, 2, 1)) + torch.arange(12)) % 16
+    expected, actual = map(train, pair())
+    assert expected[-5:].mean() < expected[0] / 2
+    assert_close(actual, expected, rtol=1e-4, atol=0)
+
+
+def test_generates_the_same_tokens():
+    prompt = batch(length=5)["input_ids"]
+    expected, actual = (model.eval().generate(prompt, max_new_tokens=12, do_sample=False) for model in pair())
+    assert expected[:, 5:].unique().numel() > 4
+    assert torch.equal(actual, expected)
+
+
+@pytest.mark.parametrize("mode", ["checkpoint", "cast", "autocast"])
+def test_bfloat16_is_no_further_from_float32_than_stock(mode, tmp_path):
+    # With every expert chosen, no rounding can change the routing and swamp the comparison.
+    model, inputs = tiny_model(n_routed_experts=4, num_experts_per_tok=4, swiglu_limit=10.0), batch()
+    exact = gradients(copy.deepcopy(model), **inputs)
+    if mode == "checkpoint":  # which keeps some modules in float32
+        model.save_pretrained(tmp_path)
+        model = DeepseekV4ForCausalLM.from_pretrained(tmp_path, dtype=torch.bfloat16, experts_implementation="eager")
+    elif mode == "cast":
+        model.bfloat16()
+
+    def error(model):
+        with torch.autocast("cpu", torch.bfloat16, enabled=mode == "autocast"):
+            rounded = gradients(model, **inputs)
+        assert rounded.keys() == exact.keys()
+        return torch.cat([(rounded[name] - exact[name]).flatten() for name in exact]).norm()
+
+    stock_error, patched_error = error(model), error(patch(model))
+    assert 0 < patched_error < 1.1 * stock_error
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_gradient_checkpointing(reentrant):
+    stock, patched = pair()
+    patched.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    inputs = batch() | {"use_cache": False}
+    assert_same_step(patched, stock, **inputs)
+    assert hmops_calls(lambda: gradients(patched, **inputs))["mega_gate"] == 4
+
+
+def test_compiles_as_one_graph():
+    stock, patched = pair(num_hidden_layers=2, layer_types=["sliding_attention"] * 2)
+    patched.compile(fullgraph=True, backend="aot_eager")
+    assert_same_step(patched, stock, **batch(), use_cache=False)
+
+
+def test_checkpoints_are_the_stock_ones(tmp_path):
+    stock, patched = pair()
+    for name, model in (("stock", stock), ("patched", patched)):
+        model.save_pretrained(tmp_path / name)
+    files = [{path.name: path.read_bytes() for path in (tmp_path / name).iterdir()} for name in ("stock", "patched")]
+    assert files[0] == files[1]
+    assert_same_step(patch(DeepseekV4ForCausalLM.from_pretrained(tmp_path / "patched")), stock, **batch())
+
+
+def test_undo_restores_every_bit():
+    model, inputs = tiny_model(), batch()
+    before, parameters, expected = classes(model), list(model.parameters()), gradients(model, **inputs)
+    assert patch(patch(model)) is model
+    assert classes(model) != before
+    assert [cls.__name__ for cls in classes(model)] == [cls.__name__ for cls in before]
+    assert classes(unpatch(unpatch(model))) == before
+    assert all(a is b for a, b in zip(model.parameters(), parameters, strict=True))
+    assert_close(gradients(model, **inputs), expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+def test_copies_are_patched_and_independent(duplicate):
+    stock, patched = pair()
+    twin = duplicate(patched)
+    assert classes(twin) == classes(patched)
+    for parameter in unpatch(patched).parameters():
+        nn.init.zeros_(parameter)
+    assert_same_step(twin, stock, **batch())
+    assert classes(unpatch(twin)) == classes(stock)
+
+
+def test_patches_on_meta_inside_a_wrapper_and_draws_no_random_number():
+    with torch.device("meta"):
+        model = nn.ModuleDict({"policy": tiny_model().model})
+        state = torch.get_rng_state()
+        patch(model)
+    assert "hmops" in type(model.policy.hc_head).__module__
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+@pytest.mark.parametrize("change", [patch, unpatch])
+@pytest.mark.parametrize("model", [nn.Linear(2, 2), "deepseek"])
+def test_refuses_other_models(change, model):
+    with pytest.raises(TypeError, match="expected one with a DeepseekV4Model"):
+        change(model)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda layer: setattr(layer.mlp, "experts", nn.Identity()), r"model.layers.2.mlp.experts is a Identity"),
+        (lambda layer: delattr(layer, "ffn_hc"), "has no model.layers.2.ffn_hc"),
+        (lambda layer: setattr(layer.mlp.gate, "bias", nn.Parameter(torch.ones(8))), r"gate holds \['bias'"),
+        (lambda layer: setattr(layer.mlp.gate, "score_fn", nn.ReLU()), "scores by ReLU"),
+        (lambda layer: setattr(layer.attn_hc, "hc_mult", 17), "17 streams"),
+        (lambda layer: setattr(layer, "forward", layer.forward), "forward of its own"),
+    ],
+)
+def test_an_unknown_layout_changes_nothing(spoil, message):
+    model = tiny_model()
+    spoil(model.model.layers[-1])
+    before = classes(model)
+    with pytest.raises(ValueError, match=message):
+        patch(model)
+    assert classes(model) == before
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "message"),
+    [
+        ("HyperConnection", lambda post, comb, collapsed: (post, comb.mT, collapsed), "computes DeepSeek-V4 different"),
+        ("TopKRouter", lambda logits, weights, indices: (logits, weights * 1.1, indices), "computes DeepSeek-V4 diff"),
+        ("HashRouter", lambda logits, weights, indices: (weights, indices), "a trial .* failed"),
+    ],
+)
+def test_a_transformers_with_other_formulas_is_refused(name, change, message, monkeypatch):
+    model, cls = tiny_model(), getattr(modeling, f"DeepseekV4{name}")
+    before, forward = classes(model), cls.forward
+    monkeypatch.setattr(cls, "forward", lambda *args: change(*forward(*args)))
+    with pytest.raises(ValueError, match=message):
+        patch(model)
+    assert classes(model) == before
