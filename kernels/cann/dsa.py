@@ -1,0 +1,157 @@
+"""The dense indexer loss.
+
+The vendor ignores BSND lengths, sums the loss over the whole batch, and refuses a document with more queries than
+keys. So each batch row goes in as TND, cut down to the queries that see a key. Padding never reaches a kernel.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hmops.kernels.cann.limits import HALVES, at_most, one_of
+from hmops.kernels.cann.operands import dense
+from hmops.kernels.cann.vendor import VendorOp, chip
+from hmops.kernels.interface import Kernel, Spec
+from hmops.reference.dsa_backward import backward_from
+from hmops.reference.grouped_matmul import group_ends
+
+_LSE = VendorOp("npu_dense_lightning_indexer_softmax_lse")
+_KL = VendorOp("npu_dense_lightning_indexer_grad_kl_loss")
+_MAX_DOCUMENTS = 256
+_MAX_KEYS = 128 * 1024
+_CAUSAL_FROM_THE_END = 3
+
+
+@dataclass
+class _Run:
+    """Documents of one batch row with no gap between them: one vendor call. The bounds begin with the first's start."""
+
+    row: int
+    query_bounds: list[int]
+    key_bounds: list[int]
+
+    @property
+    def queries(self) -> slice:
+        return slice(self.query_bounds[0], self.query_bounds[-1])
+
+    @property
+    def keys(self) -> slice:
+        return slice(self.key_bounds[0], self.key_bounds[-1])
+
+    def layout(self) -> dict[str, Any]:
+        return {
+            "actual_seq_qlen": [end - self.query_bounds[0] for end in self.query_bounds[1:]],
+            "actual_seq_klen": [end - self.key_bounds[0] for end in self.key_bounds[1:]],
+            "layout": "TND",
+            "sparse_mode": _CAUSAL_FROM_THE_END,
+        }
+
+
+def _host_ends(lengths: Tensor | None, tokens: Tensor) -> list[list[int]]:
+    batch, count = tokens.shape[:2]
+    return [[count]] * batch if lengths is None else group_ends(lengths.cpu(), 0, count).tolist()
+
+
+def _runs(query: Tensor, key: Tensor, query_lengths: Tensor | None, key_lengths: Tensor | None) -> Iterator[_Run]:
+    if query_lengths is not None and key_lengths is not None and query_lengths.device == key_lengths.device:
+        query_lengths, key_lengths = torch.stack([query_lengths, key_lengths]).cpu()  # one sync serves both
+    rows = zip(_host_ends(query_lengths, query), _host_ends(key_lengths, key), strict=True)
+    for row, (query_ends, key_ends) in enumerate(rows):
+        runs: list[_Run] = []
+        for q_start, q_end, k_start, k_end in zip([0, *query_ends], query_ends, [0, *key_ends], key_ends, strict=False):
+            first_seeing = max(q_start, q_end - (k_end - k_start))
+            if first_seeing == q_end:
+                continue
+            adjoins = runs and (runs[-1].queries.stop, runs[-1].keys.stop) == (first_seeing, k_start)
+            if not adjoins or len(runs[-1].key_bounds) > _MAX_DOCUMENTS:
+                runs.append(_Run(row, [first_seeing], [k_start]))
+            runs[-1].query_bounds.append(q_end)
+            runs[-1].key_bounds.append(k_end)
+        yield from runs
+
+
+def _indexer(run: _Run, index_query: Tensor, index_key: Tensor, head_weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    weights_dtype = index_query.dtype if head_weights.dtype == index_query.dtype else torch.float32
+    return (
+        dense(index_query[run.row, run.queries]),
+        dense(index_key[run.row, run.keys]),
+        dense(head_weights[run.row, run.queries], weights_dtype),
+    )
+
+
+def _lse(
+    index_query: Tensor,
+    index_key: Tensor,
+    head_weights: Tensor,
+    query_lengths: Tensor | None,
+    key_lengths: Tensor | None,
+    out: Any,
+) -> None:
+    out.maximum.fill_(-torch.inf)
+    out.exp_sum.zero_()
+    for run in _runs(index_query, index_key, query_lengths, key_lengths):
+        statistics = _LSE(*_indexer(run, index_query, index_key, head_weights), **run.layout())
+        for target, statistic in zip(out, statistics, strict=True):
+            target[run.row, :, run.queries] = statistic
+
+
+def _rope(rope: Tensor | None, row: int, tokens: slice, heads: int) -> Tensor | None:
+    """The vendor wants a rope for every head."""
+    return None if rope is None else dense(rope[row, tokens].expand(-1, heads, -1))
+
+
+def _kl(query: Tensor, key: Tensor, scale: float, keep_gradients: bool, out: Any, **call: Any) -> None:
+    for target in out:
+        if target is not None:
+            target.zero_()
+    indexer = call["index_query"], call["index_key"], call["head_weights"]
+    statistics = call["softmax_max"], call["softmax_sum"], call["indexer_max"], call["indexer_sum"]
+    for run in _runs(query, key, call["query_lengths"], call["key_lengths"]):
+        row, queries, keys = run.row, run.queries, run.keys
+        d_query, d_key, d_weights, loss = _KL(
+            dense(query[row, queries]),
+            dense(key[row, keys]),
+            *_indexer(run, *indexer),
+            *(dense(statistic[row, :, queries]) for statistic in statistics),
+            scale,
+            query_rope=_rope(call["query_rope"], row, queries, query.shape[2]),
+            key_rope=_rope(call["key_rope"], row, keys, key.shape[2]),
+            **run.layout(),
+        )
+        out.kl[row : row + 1].add_(loss)
+        if keep_gradients:
+            out.kept_query[row, queries], out.kept_weights[row, queries] = d_query, d_weights
+            out.kept_key[row, keys] = d_key
+
+
+def _indexer_limits(op: VendorOp, index_query: Spec, index_key: Spec) -> str | None:
+    """The vendor limits each document's keys. We cannot see the lengths here, so we limit the row's."""
+    return (
+        one_of("a chip", chip(), "A2", "A3")
+        or op.missing()
+        or one_of("index_query", index_query.dtype, *HALVES)
+        or one_of("Hi", index_query.shape[2], 8, 16, 32, 64)
+        or one_of("Di", index_query.shape[3], 128)
+        or at_most("keys", index_key.shape[1], _MAX_KEYS)
+    )
+
+
+def _kl_declines(index_query: Spec, index_key: Spec, query: Spec, key: Spec, query_rope: Spec | None) -> str | None:
+    return (
+        _indexer_limits(_KL, index_query, index_key)
+        or one_of("query's dtype", query.dtype, index_query.dtype)
+        or one_of("N", query.shape[2], 32, 64, 128)
+        or one_of("Nkv = N", key.shape[2], query.shape[2])
+        or one_of("D", query.shape[3], 128)
+        or (None if query_rope is None else one_of("Dr", query_rope.shape[3], 64))
+    )
+
+
+KERNELS = {
+    "dsa_dense_indexer_lse": Kernel(_lse, lambda index_query, index_key: _indexer_limits(_LSE, index_query, index_key)),
+    "dsa_dense_indexer_kl_loss": Kernel(_kl, _kl_declines),
+    "dsa_dense_indexer_kl_loss_backward": Kernel(backward_from(_kl), _kl_declines),
+}
