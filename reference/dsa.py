@@ -10,6 +10,7 @@ from torch import Tensor
 
 from hmops.reference.grouped_matmul import group_ends
 from hmops.reference.precision import wide
+from hmops.reference.stages import View, stage
 
 
 def document_ends(lengths: Tensor | None, tokens: Tensor) -> Tensor:
@@ -36,14 +37,19 @@ def _visible(query: Tensor, key: Tensor, query_lengths: Tensor | None, key_lengt
     return (first.unsqueeze(-1) <= position) & (position < stop.unsqueeze(-1))
 
 
+def _only(visible: Tensor) -> View:
+    """What a replay shows of an array whose other entries are never used."""
+    return lambda pairs: pairs.where(visible, 0)
+
+
 def _indexer(index_query: Tensor, index_key: Tensor, head_weights: Tensor, visible: Tensor) -> tuple[Tensor, ...]:
     """q, k and w with padding zeroed, for it may hold NaN; then relu(q·k) [queries, heads, keys] and the scores."""
     sees, seen = visible.any(-1).unsqueeze(-1), visible.any(-2).unsqueeze(-1)
     q = torch.where(sees.unsqueeze(-1), wide(index_query), 0)
     k = torch.where(seen, wide(index_key).squeeze(-2), 0)
     w = torch.where(sees, head_weights.to(q.dtype), 0)
-    dots = torch.einsum("...ihd,...jd->...ihj", q, k).relu()
-    return q, k, w, dots, (w.unsqueeze(-2) @ dots).squeeze(-2)
+    dots = stage("ReluDots", torch.einsum("...ihd,...jd->...ihj", q, k).relu(), _only(visible.unsqueeze(-2)))
+    return q, k, w, dots, stage("Scores", (w.unsqueeze(-2) @ dots).squeeze(-2), _only(visible))
 
 
 def _log_student(scores: Tensor, visible: Tensor) -> Tensor:
@@ -65,13 +71,14 @@ def _attention_logits(
 
 
 def _teacher(logits: Tensor, softmax_max: Tensor, softmax_sum: Tensor, visible: Tensor) -> Tensor:
+    logits = stage("AttentionLogits", logits, _only(visible[..., None, :, None, :]))
     heads = (logits - softmax_max.unsqueeze(-1)).exp() / softmax_sum.unsqueeze(-1)
-    return torch.where(visible, heads.mean((-4, -2)), 0)
+    return stage("Teacher", torch.where(visible, heads.mean((-4, -2)), 0))
 
 
 def _max_and_sum(logits: Tensor, visible: Tensor) -> tuple[Tensor, Tensor]:
-    maximum = F.pad(logits.masked_fill(~visible, -torch.inf), (0, 1), value=-torch.inf).amax(-1)
-    return maximum, torch.where(visible, (logits - maximum.unsqueeze(-1)).exp(), 0).sum(-1)
+    maximum = stage("Max", F.pad(logits.masked_fill(~visible, -torch.inf), (0, 1), value=-torch.inf).amax(-1))
+    return maximum, stage("ExpSum", torch.where(visible, (logits - maximum.unsqueeze(-1)).exp(), 0).sum(-1))
 
 
 def dsa_dense_indexer_lse(
@@ -95,16 +102,20 @@ def dsa_dense_attention_lse(
     key_lengths: Tensor | None,
     scale: float,
 ) -> tuple[Tensor, Tensor]:
-    visible = _visible(query, key, query_lengths, key_lengths)
-    return _max_and_sum(_attention_logits(query, key, query_rope, key_rope, scale), visible[..., None, :, None, :])
+    visible = _visible(query, key, query_lengths, key_lengths)[..., None, :, None, :]
+    logits = stage("AttentionLogits", _attention_logits(query, key, query_rope, key_rope, scale), _only(visible))
+    return _max_and_sum(logits, visible)
 
 
 def _gradients(indexer: tuple[Tensor, ...], p: Tensor, visible: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     q, k, w, dots, scores = indexer
-    d_scores = torch.where(visible, _log_student(scores, visible).exp() - p, 0)
-    d_dots = (w.unsqueeze(-1) * d_scores.unsqueeze(-2)) * (dots > 0)
-    d_k = torch.einsum("...ihj,...ihd->...jd", d_dots, q).unsqueeze(-2)
-    return torch.einsum("...ihj,...jd->...ihd", d_dots, k), d_k, (dots @ d_scores.unsqueeze(-1)).squeeze(-1)
+    d_scores = stage("ScoresGrad", torch.where(visible, _log_student(scores, visible).exp() - p, 0))
+    d_dots = stage("DotsGrad", (w.unsqueeze(-1) * d_scores.unsqueeze(-2)) * (dots > 0))
+    return (
+        stage("QueryGrad", torch.einsum("...ihj,...jd->...ihd", d_dots, k)),
+        stage("KeyGrad", torch.einsum("...ihj,...ihd->...jd", d_dots, q).unsqueeze(-2)),
+        stage("WeightsGrad", (dots @ d_scores.unsqueeze(-1)).squeeze(-1)),
+    )
 
 
 def dsa_dense_indexer_kl_loss(
@@ -132,14 +143,19 @@ def dsa_dense_indexer_kl_loss(
     indexer = _indexer(index_query, index_key, head_weights, visible)
     logits = _attention_logits(query, key, query_rope, key_rope, scale)
     p = _teacher(logits, softmax_max, softmax_sum, visible).to(indexer[0].dtype)
-    kl = (torch.xlogy(p, p) - p * _log_student(indexer[-1], visible)).sum((-2, -1))
+    log_y = stage("LogStudent", _log_student(indexer[-1], visible))
+    kl = stage("Sum", stage("Divergence", torch.xlogy(p, p) - p * log_y).sum((-2, -1)))
     return kl, *(_gradients(indexer, p, visible) if keep_gradients else [None] * 3)
 
 
 def scale_gradients(d_kl: Tensor, d_query: Tensor, d_key: Tensor, d_weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Done while the gradients are still wide, so that a loss scale can lift them into float16's range."""
     d_kl = d_kl[..., None, None]
-    return d_query * d_kl.unsqueeze(-1), d_key * d_kl.unsqueeze(-1), d_weights * d_kl
+    return (
+        stage("ScaleQueryGrad", d_query * d_kl.unsqueeze(-1)),
+        stage("ScaleKeyGrad", d_key * d_kl.unsqueeze(-1)),
+        stage("ScaleWeightsGrad", d_weights * d_kl),
+    )
 
 
 def dsa_dense_indexer_kl_loss_vjp(

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hmops.reference.precision import wide
+from hmops.reference.stages import stage
 
 EPSILON = 1e-20
 # Below this softplus(z) is exp(z) even in float64, and exp(z / 2) is still there when exp(z) has underflowed.
@@ -15,12 +16,12 @@ _TAIL = -40.0
 
 def scores_of(z: Tensor, scoring_func: str) -> Tensor:
     if scoring_func == "softmax":
-        return z.softmax(-1)
+        return stage("Softmax", z.softmax(-1))
     if scoring_func == "sigmoid":
-        return z.sigmoid()
+        return stage("Sigmoid", z.sigmoid())
     in_tail = z < _TAIL
-    softplus = F.softplus(z.masked_fill(in_tail, 0), threshold=-_TAIL)
-    return torch.where(in_tail, (z.masked_fill(~in_tail, 0) / 2).exp(), softplus.sqrt())
+    softplus = stage("Softplus", F.softplus(z, threshold=-_TAIL)).masked_fill(in_tail, 1)
+    return stage("Sqrt", torch.where(in_tail, (z.masked_fill(~in_tail, 0) / 2).exp(), softplus.sqrt()))
 
 
 def scores_vjp(d_s: Tensor, z: Tensor, s: Tensor, scoring_func: str) -> Tensor:
@@ -37,7 +38,7 @@ def select(s: Tensor, text_bias: Tensor, vision_bias: Tensor | None, image_mask:
     if vision_bias is not None and image_mask is not None:
         bias = torch.where(image_mask.unsqueeze(-1), vision_bias.to(s.dtype).unsqueeze(-2), bias)
     # Unlike topk, a stable sort gives ties to the lower expert. NaN ranks highest, and so reaches the weights.
-    return (s + bias).argsort(dim=-1, descending=True, stable=True)[..., :top_k]
+    return stage("TopK", stage("AddBias", s + bias).argsort(dim=-1, descending=True, stable=True)[..., :top_k])
 
 
 def mega_gate_route(
@@ -57,10 +58,27 @@ def mega_gate_route(
     s = scores_of(z, scoring_func)
     if indices is None:
         indices = select(s, correction_bias, vision_bias, image_mask, top_k)
-    u = s.gather(-1, indices)
+    u = stage("Gather", s.gather(-1, indices))
     if normalize:
-        u = u / (u.sum(-1, keepdim=True) + EPSILON)
-    return u * routed_scaling_factor, indices, z if scoring_func == "softmax" else z.gather(-1, indices)
+        d = stage("AddEpsilon", stage("ReduceSum", u.sum(-1, keepdim=True)) + EPSILON)
+        u = stage("Div", u / d)
+    kept = z if scoring_func == "softmax" else z.gather(-1, indices)
+    return stage("MulScale", u * routed_scaling_factor), stage("CastIndex", indices.long()), kept
+
+
+def _normalization_vjp(a: Tensor, u: Tensor) -> Tensor:
+    """(a − Σ a·(u/d)) / d, for d·d would underflow. Upstream's stages divide each term by d, and are shown so."""
+
+    def over_d(term: Tensor) -> Tensor:
+        return term / d
+
+    d = stage("BroadcastDenominator", u.sum(-1, keepdim=True) + EPSILON, lambda d: d.expand_as(u))
+    minus_a = stage("Neg", -a)
+    ratio = stage("DivSelectedRatio", stage("DivSelected", u / d), over_d)
+    cross = stage("MulCross", minus_a * ratio, over_d)
+    direct = stage("DivDirect", a, over_d)
+    row_sum = stage("ReduceSum", cross.sum(-1, keepdim=True), over_d)
+    return stage("AddSelectedGrad", (direct + stage("BroadcastRowSum", row_sum.expand_as(cross), over_d)) / d)
 
 
 def logits_vjp(
@@ -74,19 +92,18 @@ def logits_vjp(
     experts: int,
 ) -> Tensor:
     def scatter(slots: Tensor) -> Tensor:
-        return slots.new_zeros(*slots.shape[:-1], experts).scatter(-1, indices, slots)
+        return stage("ZerosLike", slots.new_zeros(*slots.shape[:-1], experts)).scatter(-1, indices, slots)
 
     whole_row = scoring_func == "softmax"
     s = scores_of(kept, scoring_func)
     u = s.gather(-1, indices) if whole_row else s
-    d_u = routed_scaling_factor * d_weights
+    d_u = stage("MulsScaleGrad", routed_scaling_factor * d_weights)
     if normalize:
-        d = u.sum(-1, keepdim=True) + EPSILON
-        d_u = (d_u - (d_u * (u / d)).sum(-1, keepdim=True)) / d  # d * d would underflow
+        d_u = _normalization_vjp(d_u, u)
     d_z = scores_vjp(scatter(d_u) if whole_row else d_u, kept, s, scoring_func)
     if d_kept is not None:
         d_z = d_z + d_kept
-    return d_z if whole_row else scatter(d_z)
+    return stage("RouteGradPost", d_z if whole_row else scatter(d_z))
 
 
 def mega_gate_route_vjp(
@@ -117,7 +134,7 @@ def mega_gate(
     indices: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     hidden = wide(hidden_states)
-    z = hidden @ weight.to(hidden.dtype).mT
+    z = stage("Project", hidden @ weight.to(hidden.dtype).mT)
     options = top_k, routed_scaling_factor, scoring_func, normalize
     return z, *mega_gate_route(z, correction_bias, vision_bias, image_mask, *options, indices=indices)
 
@@ -135,6 +152,5 @@ def mega_gate_vjp(
     normalize: bool,
 ) -> tuple[Tensor, Tensor]:
     d_z = logits_vjp(d_weights, d_kept, indices, kept, routed_scaling_factor, scoring_func, normalize, weight.shape[-2])
-    if d_logits is not None:
-        d_z = d_z + d_logits
-    return d_z @ weight.to(d_z.dtype), d_z.mT @ wide(hidden_states)
+    d_z = stage("AddLogitsGrad", d_z if d_logits is None else d_z + d_logits)
+    return stage("HiddenGrad", d_z @ weight.to(d_z.dtype)), stage("WeightGrad", d_z.mT @ wide(hidden_states))

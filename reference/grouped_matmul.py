@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from torch import Tensor
 
 from hmops.reference.precision import wide, wide_dtype
+from hmops.reference.stages import stage
 
 
 def group_ends(group_list: Tensor, group_list_type: int, total: int) -> Tensor:
@@ -14,7 +15,7 @@ def group_ends(group_list: Tensor, group_list_type: int, total: int) -> Tensor:
 
 
 def _groups(group_list: Tensor, group_list_type: int, total: int) -> Iterator[tuple[int, slice]]:
-    ends = group_ends(group_list, group_list_type, total).tolist()
+    ends = stage("GroupEnds", group_ends(group_list, group_list_type, total)).tolist()
     return enumerate(map(slice, [0, *ends], ends))
 
 
@@ -23,7 +24,8 @@ def grouped_matmul(x: Tensor, weight: Tensor, bias: Tensor | None, group_list: T
     x = wide(x)
     y = x.new_zeros(len(x), weight.shape[-1])
     for group, rows in _groups(group_list, group_list_type, len(x)):
-        y[rows] = x[rows] @ wide(weight[group]) + (0 if bias is None else wide(bias[group]))
+        product = stage("Matmul", x[rows] @ wide(weight[group]))
+        y[rows] = stage("AddBias", product + (0 if bias is None else wide(bias[group])))
     return y
 
 
@@ -39,4 +41,4 @@ def grouped_matmul_accumulate_(
 ) -> None:
     """Group type 2, added into `main_grad`."""
     for group, part in _groups(group_list, group_list_type, len(weight)):
-        main_grad[group].addmm_(x[:, part].to(main_grad.dtype), weight[part].to(main_grad.dtype))
+        stage("Contract", main_grad[group].addmm_(x[:, part].to(main_grad.dtype), weight[part].to(main_grad.dtype)))

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from hmops.reference.precision import wide
+from hmops.reference.stages import stage
 
 
 def _sinkhorn_axes(sinkhorn_iters: int) -> list[int]:
@@ -11,15 +12,15 @@ def _sinkhorn_axes(sinkhorn_iters: int) -> list[int]:
 
 
 def sinkhorn(h_res: Tensor, sinkhorn_iters: int, eps: float) -> Tensor:
-    m = wide(h_res).softmax(-1) + eps
+    m = stage("Softmax", wide(h_res).softmax(-1)) + eps
     for axis in _sinkhorn_axes(sinkhorn_iters):
         m = m / (m.sum(axis, keepdim=True) + eps)
-    return m
+    return stage("Normalize", m)
 
 
 def sinkhorn_vjp(d_y: Tensor, h_res: Tensor, sinkhorn_iters: int, eps: float) -> Tensor:
     """Back through every step: the loop stops well short of its fixed point."""
-    start = wide(h_res).softmax(-1)
+    start = stage("Softmax", wide(h_res).softmax(-1))
     m, steps = start + eps, []
     for axis in _sinkhorn_axes(sinkhorn_iters):
         total = m.sum(axis, keepdim=True) + eps
@@ -28,7 +29,8 @@ def sinkhorn_vjp(d_y: Tensor, h_res: Tensor, sinkhorn_iters: int, eps: float) ->
     d_m = wide(d_y)
     for axis, m, total in reversed(steps):
         d_m = (d_m - (d_m * m).sum(axis, keepdim=True)) / total
-    return start * (d_m - (d_m * start).sum(-1, keepdim=True))
+    d_m = stage("NormalizeGrad", d_m)
+    return stage("SoftmaxGrad", start * (d_m - (d_m * start).sum(-1, keepdim=True)))
 
 
 def _streams(x: Tensor, n: int) -> Tensor:
@@ -41,8 +43,9 @@ def _folded(phi: Tensor, gamma: Tensor | None, dtype: torch.dtype) -> Tensor:
 
 def _project(x: Tensor, phi: Tensor, gamma: Tensor | None, norm_eps: float) -> tuple[Tensor, Tensor]:
     x = wide(x)
-    mean_square = x.square().sum(-1) / max(x.shape[-1], 1)
-    return x @ _folded(phi, gamma, x.dtype).mT, (mean_square + norm_eps).rsqrt()
+    mean_square = stage("MeanSquare", x.square().sum(-1) / max(x.shape[-1], 1))
+    inv_rms = stage("InvRms", (mean_square + norm_eps).rsqrt())
+    return stage("Project", x @ _folded(phi, gamma, x.dtype).mT), inv_rms
 
 
 def _branch_sizes(branch_alpha: Tensor, n: int) -> list[int]:
@@ -58,11 +61,12 @@ def _spread(branch_alpha: Tensor, n: int) -> Tensor:
 
 def _branch_logits(v: Tensor, branch_alpha: Tensor, branch_beta: Tensor, n: int) -> tuple[Tensor, ...]:
     logits = _spread(branch_alpha.to(v.dtype), n) * v + branch_beta.to(v.dtype).unsqueeze(-2)
-    return logits.split(_branch_sizes(branch_alpha, n), -1)
+    return stage("BranchLogits", logits).split(_branch_sizes(branch_alpha, n), -1)
 
 
 def _collapse(x: Tensor, pre_logits: Tensor, hc_eps: float) -> Tensor:
-    return ((pre_logits.sigmoid() + hc_eps).unsqueeze(-1) * _streams(x, pre_logits.shape[-1])).sum(-2)
+    pre = stage("PreGate", pre_logits.sigmoid() + hc_eps)
+    return stage("Collapse", (pre.unsqueeze(-1) * _streams(x, pre.shape[-1])).sum(-2))
 
 
 def mhc_pre(
@@ -78,7 +82,8 @@ def mhc_pre(
     """y, h_post, Sinkhorn's input, and two residuals whose product is v: phi · (x ⊙ gamma) and 1 / rms(x)."""
     mix, inv_rms = _project(x, phi, gamma, norm_eps)
     pre, post, res = _branch_logits(mix * inv_rms.unsqueeze(-1), branch_alpha, branch_beta, num_stream)
-    return _collapse(x, pre, hc_eps), 2 * post.sigmoid(), res.unflatten(-1, (num_stream, num_stream)), mix, inv_rms
+    y, h_post = _collapse(x, pre, hc_eps), stage("PostGate", 2 * post.sigmoid())
+    return y, h_post, stage("ResLogits", res.unflatten(-1, (num_stream, num_stream))), mix, inv_rms
 
 
 def mhc_head(
@@ -123,16 +128,20 @@ def mhc_pre_vjp(
     d_logits = (d_y * _streams(x, n)).sum(-1) * _sigmoid_slope(pre)
     if others:
         d_logits = torch.cat([d_logits, 2 * d_h_post * _sigmoid_slope(others[0]), d_res_logits.flatten(-2)], -1)
-    d_alpha = torch.stack([part.sum((-2, -1)) for part in (d_logits * v).split(_branch_sizes(branch_alpha, n), -1)], -1)
-    d_mix = d_logits * _spread(branch_alpha.to(x.dtype), n) * inv_rms
+    d_logits = stage("LogitsGrad", d_logits)
+    d_mix = stage("MixGrad", d_logits * _spread(branch_alpha.to(x.dtype), n) * inv_rms)
 
-    through_rms = (d_mix * v).sum(-1, keepdim=True) * (x * inv_rms) / x.shape[-1]
-    through_y = ((pre.sigmoid() + hc_eps).unsqueeze(-1) * d_y).flatten(-2)
+    through_rms = stage("RmsGrad", (d_mix * v).sum(-1, keepdim=True) * (x * inv_rms) / x.shape[-1])
+    through_y = stage("CollapseGrad", ((pre.sigmoid() + hc_eps).unsqueeze(-1) * d_y).flatten(-2))
     d_x = d_mix @ _folded(phi, gamma, x.dtype) - through_rms + through_y
-    d_folded = d_mix.mT @ x
-    d_gamma = None if gamma is None else (d_folded * phi.to(x.dtype)).sum(-2)
-    d_x = d_x if d_residual is None else d_x + d_residual
-    return d_x, _folded(d_folded, gamma, x.dtype), d_alpha, d_logits.sum(-2), d_gamma
+    d_x = stage("InputGrad", d_x if d_residual is None else d_x + d_residual)
+
+    d_folded = stage("ProjectGrad", d_mix.mT @ x)
+    d_phi = stage("PhiGrad", _folded(d_folded, gamma, x.dtype))
+    d_gamma = None if gamma is None else stage("GammaGrad", (d_folded * phi.to(x.dtype)).sum(-2))
+    branches = (d_logits * v).split(_branch_sizes(branch_alpha, n), -1)
+    d_alpha = stage("AlphaGrad", torch.stack([branch.sum((-2, -1)) for branch in branches], -1))
+    return d_x, d_phi, d_alpha, stage("BetaGrad", d_logits.sum(-2)), d_gamma
 
 
 def mhc_head_vjp(
@@ -155,14 +164,18 @@ def mhc_head_vjp(
 def mhc_post(x: Tensor, residual: Tensor, h_post: Tensor, h_res: Tensor, num_stream: int) -> Tensor:
     """Stream j is h_post[j] · x + Σᵢ h_res[i, j] · residual[i]: the mixing matrix acts transposed."""
     x = wide(x)
-    mixed = h_res.to(x.dtype).mT @ _streams(residual, num_stream)
-    return (h_post.to(x.dtype).unsqueeze(-1) * x.unsqueeze(-2) + mixed).flatten(-2)
+    mixed = stage("MixStreams", h_res.to(x.dtype).mT @ _streams(residual, num_stream))
+    spread = stage("Spread", h_post.to(x.dtype).unsqueeze(-1) * x.unsqueeze(-2))
+    return stage("Add", (spread + mixed).flatten(-2))
 
 
 def mhc_post_vjp(
     d_y: Tensor, x: Tensor, residual: Tensor, h_post: Tensor, h_res: Tensor, num_stream: int
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     d_y = _streams(d_y, num_stream)
-    d_x = (h_post.to(d_y.dtype).unsqueeze(-1) * d_y).sum(-2)
-    d_residual = (h_res.to(d_y.dtype) @ d_y).flatten(-2)
-    return d_x, d_residual, (d_y * wide(x).unsqueeze(-2)).sum(-1), _streams(residual, num_stream) @ d_y.mT
+    return (
+        stage("InputGrad", (h_post.to(d_y.dtype).unsqueeze(-1) * d_y).sum(-2)),
+        stage("ResidualGrad", (h_res.to(d_y.dtype) @ d_y).flatten(-2)),
+        stage("PostGrad", (d_y * wide(x).unsqueeze(-2)).sum(-1)),
+        stage("ResGrad", _streams(residual, num_stream) @ d_y.mT),
+    )

@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hmops.reference.precision import wide
+from hmops.reference.stages import stage
 
 
 def _across(indices: Tensor, rows: Tensor) -> Tensor:
@@ -16,19 +17,21 @@ def _take(rows: Tensor, indices: Tensor) -> Tensor:
 
 
 def moe_token_permute(tokens: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:
-    slot_of_row = indices.flatten(-2).argsort(dim=-1, stable=True)
-    return _take(tokens, slot_of_row // indices.shape[-1]), slot_of_row.argsort(dim=-1)
+    slot_of_row = stage("Sort", indices.flatten(-2).argsort(dim=-1, stable=True))
+    permuted = stage("Gather", _take(tokens, slot_of_row // indices.shape[-1]))
+    return permuted, stage("Invert", slot_of_row.argsort(dim=-1))
 
 
 def moe_token_permute_vjp(d_permuted: Tensor, sorted_indices: Tensor, indices: Tensor) -> Tensor:
-    return _take(wide(d_permuted), sorted_indices).unflatten(-2, indices.shape[-2:]).sum(-2)
+    d_slots = stage("Gather", _take(wide(d_permuted), sorted_indices))
+    return stage("SumSlots", d_slots.unflatten(-2, indices.shape[-2:]).sum(-2))
 
 
 def moe_token_unpermute(permuted_tokens: Tensor, sorted_indices: Tensor, probs: Tensor | None) -> Tensor:
-    slots = _take(wide(permuted_tokens), sorted_indices)
+    slots = stage("Gather", _take(wide(permuted_tokens), sorted_indices))
     if probs is None:
         return slots
-    return (probs.to(slots.dtype).unsqueeze(-1) * slots.unflatten(-2, probs.shape[-2:])).sum(-2)
+    return stage("Combine", (probs.to(slots.dtype).unsqueeze(-1) * slots.unflatten(-2, probs.shape[-2:])).sum(-2))
 
 
 def moe_token_unpermute_vjp(
@@ -37,9 +40,9 @@ def moe_token_unpermute_vjp(
     d_slots, d_probs = wide(d_y), None
     if probs is not None:
         slots = _take(wide(permuted_tokens), sorted_indices).unflatten(-2, probs.shape[-2:])
-        d_probs = (d_slots.unsqueeze(-2) * slots).sum(-1)
-        d_slots = (probs.to(slots.dtype).unsqueeze(-1) * d_slots.unsqueeze(-2)).flatten(-3, -2)
-    return torch.zeros_like(d_slots).scatter(-2, _across(sorted_indices, d_slots), d_slots), d_probs
+        d_probs = stage("ProbsGrad", (d_slots.unsqueeze(-2) * slots).sum(-1))
+        d_slots = stage("SlotsGrad", (probs.to(slots.dtype).unsqueeze(-1) * d_slots.unsqueeze(-2)).flatten(-3, -2))
+    return stage("Scatter", torch.zeros_like(d_slots).scatter(-2, _across(sorted_indices, d_slots), d_slots)), d_probs
 
 
 def _halves(x: Tensor, limit: float | None) -> tuple[Tensor, Tensor]:
@@ -49,14 +52,14 @@ def _halves(x: Tensor, limit: float | None) -> tuple[Tensor, Tensor]:
 
 def swiglu(x: Tensor, limit: float | None) -> Tensor:
     gate, up = _halves(x, limit)
-    return F.silu(gate) * up
+    return stage("Mul", stage("Silu", F.silu(gate)) * up)
 
 
 def swiglu_vjp(d_y: Tensor, x: Tensor, limit: float | None) -> Tensor:
     gate, up = _halves(x, limit)
-    d_gate = wide(d_y) * up * gate.sigmoid() * (1 + gate * (-gate).sigmoid())
-    d_up = wide(d_y) * F.silu(gate)
+    d_gate = stage("GateGrad", wide(d_y) * up * gate.sigmoid() * (1 + gate * (-gate).sigmoid()))
+    d_up = stage("UpGrad", wide(d_y) * F.silu(gate))
     if limit is not None:
         raw_gate, raw_up = _halves(x, None)
         d_gate, d_up = d_gate.masked_fill(raw_gate > limit, 0), d_up.masked_fill(raw_up.abs() > limit, 0)
-    return torch.cat([d_gate, d_up], -1)
+    return stage("Concat", torch.cat([d_gate, d_up], -1))

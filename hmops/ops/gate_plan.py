@@ -1,22 +1,110 @@
 """The gate's plan: its device, its workers and its stages."""
 
 import functools
+import numbers
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
+
+from hmops.ops.pipeline import Pipeline, parse_pipeline
+
+_ROUTE = """
+    Softplus    logits -> softplus
+    Sqrt        softplus -> route_scores
+    AddBias     route_scores text_bias* vision_bias* image_mask -> biased_scores
+    TopK        biased_scores -> top_indices
+    Gather      route_scores top_indices -> selected_scores
+    ReduceSum   selected_scores -> selected_sum
+    AddEpsilon  selected_sum -> normalization_denominator
+    Div         selected_scores normalization_denominator -> normalized_scores
+    MulScale    normalized_scores -> routing_weights
+    CastIndex   top_indices -> expert_indices
+"""
+_NORMALIZATION_GRAD = """
+    MulsScaleGrad         grad_routing_weights -> scaled_grad
+    BroadcastDenominator  normalization_denominator -> denominators
+    Neg                   scaled_grad -> negated_grad
+    DivSelected           selected_scores denominators -> ratio
+    DivSelectedRatio      ratio denominators -> ratio_slope
+    MulCross              negated_grad ratio_slope -> cross_term
+    DivDirect             scaled_grad denominators -> direct_term
+    ReduceSum             cross_term -> row_sum
+    BroadcastRowSum       row_sum -> row_sums
+    AddSelectedGrad       direct_term row_sums -> selected_grad
+"""
+_TOP1_GRAD = "MulsScaleGrad grad_routing_weights -> selected_grad"
+_SAVED = "logits route_scores expert_indices selected_scores normalization_denominator"
+_SCATTER_GRAD = f"""
+    ZerosLike      route_scores -> zero_grad
+    RouteGradPost  {_SAVED} selected_grad zero_grad -> grad_logits
+"""
+_CORE_COUNTS = {"npu": "vector_core_num", "cuda": "multi_processor_count"}
 
 
 @dataclass(frozen=True)
 class MegaGatePlan:
-    """Immutable and independent of shapes. Results do not depend on it."""
+    """Immutable and independent of shapes. Results do not depend on it. Get one from `build_mega_gate_plan`."""
 
     device: torch.device
     num_workers: int
 
+    route: ClassVar[Pipeline] = parse_pipeline("Route", _ROUTE)
+    route_grad: ClassVar[Pipeline] = parse_pipeline("RouteGrad", _NORMALIZATION_GRAD, _SCATTER_GRAD)
+    route_grad_top1: ClassVar[Pipeline] = parse_pipeline("RouteGrad, K = 1", _TOP1_GRAD, _SCATTER_GRAD)
+
+    def row_shards(self, tokens: int) -> tuple[range, ...]:
+        """The rows of worker 0, 1, and so on. Workers that are left without a row are not listed."""
+        _check_count("row_shards: tokens", tokens, 0)
+        size = shard_size(tokens, self.num_workers)
+        return tuple(range(start, min(start + size, tokens)) for start in range(0, tokens, size))
+
+    def __str__(self) -> str:
+        title = f"MegaGatePlan on {self.device}, num_workers = {self.num_workers}"
+        return "\n\n".join(map(str, (title, self.route, self.route_grad, self.route_grad_top1)))
+
 
 def build_mega_gate_plan(device: torch.device | str, *, num_workers: int | None = None) -> MegaGatePlan:
-    """The cached plan for `device`."""
-    return _plan(torch.device(device), num_workers or torch.get_num_threads())
+    """The cached plan for `device`.
+
+    By default it has a worker for each vector core of an NPU, each multiprocessor of a GPU, or each of torch's
+    CPU threads.
+    """
+    if not isinstance(device, (torch.device, str)):
+        raise TypeError(f"build_mega_gate_plan: device is a {type(device).__name__}, expected torch.device or str")
+    try:
+        device = torch.device(device)
+    except RuntimeError:
+        raise ValueError(
+            f"build_mega_gate_plan: device is {device!r}, expected one that torch knows ('npu' needs torch_npu)"
+        ) from None
+    if num_workers is None:
+        num_workers = default_workers(device)
+    _check_count("build_mega_gate_plan: num_workers", num_workers, 1)
+    return _cached_plan(device, int(num_workers))
 
 
-_plan = functools.cache(MegaGatePlan)
+def shard_size(tokens: int, workers: int) -> int:
+    """Worker i owns the rows from i times this."""
+    return max(1, -(-tokens // workers))
+
+
+def default_workers(device: torch.device) -> int:
+    if device.type == "cpu":
+        return torch.get_num_threads()
+    if device.type not in _CORE_COUNTS:
+        return 1
+    module = torch.get_device_module(device.type)
+    if not module.is_available():
+        raise ValueError(f"build_mega_gate_plan: num_workers is None, expected a count, as there is no {device} to ask")
+    return int(getattr(module.get_device_properties(device), _CORE_COUNTS[device.type]))
+
+
+def _check_count(name: str, count: int, least: int) -> None:
+    if isinstance(count, bool) or not isinstance(count, numbers.Integral):
+        raise TypeError(f"{name} is a {type(count).__name__}, expected int")
+    if count < least:
+        raise ValueError(f"{name} is {count}, expected at least {least}")
+
+
+_cached_plan = functools.cache(MegaGatePlan)
