@@ -1,0 +1,172 @@
+// Cuts products into tasks for the threads, and each task into blocks for the caches.
+//
+// A task is a rectangle of c. For each slice of the depth, its rows of a are packed for the second cache. Then b is
+// packed a few panels at a time for the first, just before use, so a thin product reads its large operand only once.
+#include "gemm.h"
+
+namespace hmops {
+namespace {
+
+constexpr Index kTaskRows = 192, kTaskColumns = 512;  // each pays for packing the other operand, at about 2%
+constexpr Index kSlice = kResident / kPanel;          // the depth at which one panel of b is resident
+constexpr Index kThinRows = 24, kThinSlice = 64;
+
+struct Task {
+  const Product* product;
+  Index row, column, rows, columns;
+
+  Index depth() const { return product->a.columns; }
+  // In vector operations. Packing and storing count as a few more rows and a little more depth.
+  double cost() const { return double(rows + 8) * (depth() + 8) * ceil_div(columns, kLanes); }
+
+  // A thin task waits for memory, so it takes few rows of b at a time, and whole cache lines of them.
+  Index slice() const {
+    const Index most = rows <= kThinRows && product->b.column_step == 1 ? kThinSlice : kSlice;
+    return depth() == 0 ? 1 : round_up(ceil_div(depth(), ceil_div(depth(), most)), kLanes);
+  }
+  Matrix a(Index k) const { return product->a.block(row, k, rows, slice()); }
+  Matrix b(Index k) const { return product->b.block(k, column, slice(), columns); }
+  Matrix c() const { return product->c.block(row, column, rows, columns); }
+};
+
+// The size of the fewest even pieces of at most about `most`, in whole units.
+Index even_piece(Index count, Index most, Index unit) { return round_up(ceil_div(count, ceil_div(count, most)), unit); }
+
+std::vector<Task> tasks_of(const std::vector<Product>& products, Index most_columns) {
+  std::vector<Task> tasks;
+  for (const Product& product : products) {
+    const Matrix& c = product.c;
+    if (c.rows == 0 || c.columns == 0 || (product.accumulates && product.a.columns == 0)) continue;
+    const Index rows = even_piece(c.rows, kTaskRows, kTileRows), columns = even_piece(c.columns, most_columns, kPanel);
+    for (Index row = 0; row < c.rows; row += rows) {
+      for (Index column = 0; column < c.columns; column += columns) {
+        tasks.push_back({&product, row, column, std::min(rows, c.rows - row), std::min(columns, c.columns - column)});
+      }
+    }
+  }
+  return tasks;
+}
+
+// The way out for sums that tiles cannot store: a ragged last panel, or columns that are not consecutive.
+void unpack(Rows<float> sums, const Matrix& c) {
+  dispatch(c.dtype, [&](auto type) {
+    for (Index row = 0; row < c.rows; ++row) {
+      auto* to = static_cast<decltype(type)*>(c.data) + row * c.row_step;
+      for (Index i = 0; i < c.columns; ++i) store(to + i * c.column_step, sums[row][i]);
+    }
+  });
+}
+
+class Worker {
+ public:
+  explicit Worker(const std::vector<Task>& tasks) {
+    Index a_size = 0, sums_size = 0;
+    for (const Task& task : tasks) {
+      a_size = std::max(a_size, task.rows * packed_step(task.slice()));
+      sums_size = std::max(sums_size, task.rows * round_up(task.columns, kPanel));
+    }
+    a_ = Buffer<float>(a_size);
+    sums_ = Buffer<float>(sums_size);
+  }
+
+  // `next` is the task that this worker will probably run next, or null.
+  void run(const Task& task, const Task* next) {
+    if (const Matrix& bias = task.product->bias) {
+      pack(bias.block(0, task.column, 1, task.columns), {bias_, 0}, round_up(task.columns, kPanel));
+    }
+    const Index slice = task.slice();
+    for (Index k = 0; k == 0 || k < task.depth(); k += slice) {
+      const bool is_last = k + slice >= task.depth();
+      const Index steps = PackedProduct{task.rows, task.a(k).columns, task.columns, {}, {}}.steps();
+      Prefetcher prefetcher;
+      if (!is_last) prefetcher = {task.b(k + slice), task.a(k + slice), steps};
+      if (is_last && next) prefetcher = {next->b(0), next->a(0), steps};
+      run_slice(task, k, is_last, prefetcher);
+    }
+  }
+
+ private:
+  void run_slice(const Task& task, Index k, bool is_last, Prefetcher& prefetcher) {
+    const Matrix a = task.a(k), b = task.b(k), c = task.c();
+    const Rows<float> packed_a{a_, packed_step(a.columns)};
+    pack(a, packed_a, a.columns);
+
+    // The same in every slice of a task, for it fixes the layout of the sums.
+    const Index most = kResident / std::max<Index>(1, std::min(task.slice(), task.depth())) / kPanel * kPanel;
+    for (Index column = 0, width; column < c.columns; column += width) {
+      width = std::clamp((c.columns - column) / kPanel * kPanel, kPanel, most);
+      const Matrix target = c.block(0, column, c.rows, width);
+      const bool is_direct = target.columns == width && target.column_step == 1;
+      const Rows<float> sums{sums_ + column * c.rows, width};
+      PackedProduct product{c.rows, a.columns, width, packed_a, {b_, width}};
+      pack(b.block(0, column, b.rows, width), product.b, width);
+
+      if (k > 0) {
+        product.start = sums;
+      } else if (task.product->bias) {
+        product.start = {bias_ + column, 0};
+      } else if (task.product->accumulates) {
+        product.start = is_direct ? Rows<float>{static_cast<float*>(target.data), target.row_step} : sums;
+        if (!is_direct) pack(target, sums, width);
+      }
+
+      if (is_last && is_direct) {
+        dispatch(c.dtype, [&](auto type) {
+          using T = decltype(type);
+          multiply(product, Rows<T>{static_cast<T*>(target.data), target.row_step}, prefetcher);
+        });
+      } else {
+        multiply(product, sums, prefetcher);
+        if (is_last) unpack(sums, target);
+      }
+    }
+  }
+
+  Buffer<float> a_, sums_;
+  alignas(64) float b_[kResident], bias_[kTaskColumns];
+};
+
+// Consecutive tasks of one worker, which the others take over when they run out. A worker that stays in its own stretch
+// knows what to prefetch, and does not fault on the same fresh page as its neighbour.
+struct alignas(64) Stretch {
+  std::atomic<Index> next{0};
+  Index end = 0;
+};
+
+}  // namespace
+
+void multiply(std::vector<Product> products) {
+  for (Product& p : products) {
+    if (p.c.column_step != 1 && p.c.row_step == 1 && !p.bias) {
+      p = {p.b.transposed(), p.a.transposed(), p.c.transposed(), {}, p.accumulates};
+    }
+  }
+  std::vector<Task> tasks = tasks_of(products, kTaskColumns);
+  double total = 0;
+  for (const Task& task : tasks) total += task.cost();
+  const int workers = workers_for(max_workers, total);
+  // Only the columns are cut finer, since the order of a sum depends on its task's rows.
+  for (Index most = kTaskColumns / 2; workers > 1 && Index(tasks.size()) < 4 * workers && most >= 64; most /= 2) {
+    tasks = tasks_of(products, most);
+  }
+
+  std::vector<Stretch> stretches(workers);
+  double cost = 0;
+  for (Index worker = 0, task = 0, count = tasks.size(); worker < workers; ++worker) {
+    stretches[worker].next = task;
+    const double limit = worker + 1 == workers ? kInfinity : total * (worker + 1) / workers;
+    while (task < count && cost < limit) cost += tasks[task++].cost();
+    stretches[worker].end = task;
+  }
+  parallel(workers, [&](int index) {
+    Worker worker(tasks);
+    for (int turn = 0; turn < workers; ++turn) {
+      Stretch& stretch = stretches[(index + turn) % workers];
+      for (Index task; (task = stretch.next.fetch_add(1, std::memory_order_relaxed)) < stretch.end;) {
+        worker.run(tasks[task], task + 1 < stretch.end ? &tasks[task + 1] : nullptr);
+      }
+    }
+  });
+}
+
+}  // namespace hmops

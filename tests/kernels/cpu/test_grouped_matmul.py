@@ -1,0 +1,80 @@
+"""The edges of the matrix product's tiles, slices and tasks. tests/backends has the op's contract."""
+
+import itertools
+
+import pytest
+import torch
+
+import hmops
+from hmops.kernels.cpu.extension import native
+from hmops.ops.grouped_matmul_primitives import accumulate_op
+from hmops.reference import grouped_matmul as reference
+from tests.kernels.cpu.products import each_dtype, isa, laid_out, threads, whole_numbers  # noqa: F401
+
+LAYOUTS = ("rows", "transposed", "scattered")
+# Every height of a tile, both sides of a thin task and of a whole one, and a depth of more than one slice for type 2.
+SIZES = torch.tensor([1, 2, 0, 3, 4, 5, 6, 7, 13, 24, 25, 0, 192, 193, 523])
+ROWS = int(SIZES.sum()) + 9
+WIDTHS = [(1, 1), (3, 16), (65, 33), (257, 17), (7, 530), (530, 64)]
+
+
+def assert_equal(actual, expected):
+    torch.testing.assert_close(actual, expected.to(actual.dtype), rtol=0, atol=0)
+
+
+@each_dtype
+@pytest.mark.parametrize(("inner", "columns"), WIDTHS)
+def test_type_0_is_exact(dtype, inner, columns):
+    x, weight = whole_numbers(ROWS, inner, dtype=dtype), whole_numbers(len(SIZES), inner, columns, dtype=dtype)
+    bias = whole_numbers(len(SIZES), columns) / 4
+    x[-9:] = torch.nan
+    expected = reference.grouped_matmul(x, weight, bias, SIZES, 1)
+    for left, right in itertools.product(LAYOUTS, repeat=2):
+        operands = laid_out(x, left), laid_out(weight, right), laid_out(bias, left)
+        assert_equal(hmops.grouped_matmul(*operands, SIZES, 0, 1), expected)
+
+
+@each_dtype
+@pytest.mark.parametrize(("rows", "columns"), WIDTHS)
+def test_type_2_is_exact(dtype, rows, columns):
+    x, weight = whole_numbers(rows, ROWS, dtype=dtype), whole_numbers(ROWS, columns, dtype=dtype)
+    x[:, -9:] = weight[-9:] = torch.nan
+    expected = reference.grouped_matmul_outer(x, weight, SIZES, 1)
+    start = whole_numbers(*expected.shape) / 4
+    for left, right in itertools.product(LAYOUTS, repeat=2):
+        operands = laid_out(x, left), laid_out(weight, right)
+        assert_equal(hmops.grouped_matmul(*operands, None, SIZES, 2, 1), expected)
+        main_grad = laid_out(start, LAYOUTS[(LAYOUTS.index(left) + LAYOUTS.index(right)) % 3])
+        accumulate_op(main_grad, *operands, SIZES, 1)
+        assert_equal(main_grad, start + expected)
+        assert main_grad._base.isnan().sum() == main_grad._base.numel() - main_grad.numel()
+
+
+@pytest.mark.parametrize("sizes", [[3], [40], SIZES.tolist()], ids=["thin", "one", "many"])
+def test_the_bits_do_not_depend_on_the_threads(sizes):
+    x = torch.randn(sum(sizes), 300, requires_grad=True)
+    weight, d_y = torch.randn(len(sizes), 300, 200, requires_grad=True), torch.randn(len(x), 200)
+
+    def step(count):
+        with threads(count):
+            y = hmops.grouped_matmul(x, weight, None, sizes, 0, 1)
+            return y, *torch.autograd.grad(y, (x, weight), d_y)
+
+    for count in (2, 5):
+        torch.testing.assert_close(step(count), step(1), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("are_sizes", [False, True])
+@pytest.mark.parametrize("values", [[-5, 4, 2], [7, 2**63 - 1, 2**63 - 1], [3, -(2**63), 40]])
+def test_a_bad_list_is_clamped_below_the_checks(values, are_sizes):
+    groups, x, weight = torch.tensor(values), whole_numbers(10, 4), whole_numbers(3, 4, 5)
+    y, outer = torch.full((10, 5), torch.nan), torch.full((3, 4, 4), torch.nan)
+    native.grouped_matmul(x, weight, None, groups, are_sizes, y)
+    native.grouped_matmul_outer(x.mT, x, groups, are_sizes, outer)
+    assert_equal(y, reference.grouped_matmul(x, weight, None, groups, are_sizes))
+    assert_equal(outer, reference.grouped_matmul_outer(x.mT, x, groups, are_sizes))
+
+
+def test_an_expanded_main_grad_is_refused():
+    with pytest.raises(ValueError, match="main_grad is an expanded view"):
+        accumulate_op(torch.zeros(1, 4, 4).expand(2, 4, 4), torch.ones(4, 6), torch.ones(6, 4), torch.tensor([3, 6]), 0)
