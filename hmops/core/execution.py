@@ -127,6 +127,9 @@ def executor(primitive: Primitive) -> Callable[..., Any]:
                 forget_plans()
             plan = _plans[key] = Plan(primitive, args, backend, batch_dims)
         with autocast_disabled():
+            if not primitive.outputs:
+                for hook in observers.before_mutation:
+                    hook(primitive, args[0])
             if is_profiling():
                 with torch.profiler.record_function(f"{primitive.qualname}[{plan.backend}]"):
                     outputs = plan.run(args)

@@ -22,12 +22,20 @@ class Call(NamedTuple):
 
 # Shared by all threads, because autograd runs an accelerator's backward in a thread of its own.
 active: list[Callable[[Call], None]] = []
+# Shown a mutating op's first argument while it is still unchanged.
+before_mutation: list[Callable[[Primitive, Tensor], None]] = []
 
 
 @contextmanager
-def observe(observer: Callable[[Call], None]) -> Iterator[None]:
+def observe(
+    observer: Callable[[Call], None], before: Callable[[Primitive, Tensor], None] | None = None
+) -> Iterator[None]:
     active.append(observer)
+    if before:
+        before_mutation.append(before)
     try:
         yield
     finally:
         active.remove(observer)
+        if before:
+            before_mutation.remove(before)

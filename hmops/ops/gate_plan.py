@@ -55,7 +55,7 @@ class MegaGatePlan:
 
     def row_shards(self, tokens: int) -> tuple[range, ...]:
         """The rows of worker 0, 1, and so on. Workers that are left without a row are not listed."""
-        _check_count("row_shards: tokens", tokens, 0)
+        check_count("row_shards: tokens", tokens, 0)
         size = shard_size(tokens, self.num_workers)
         return tuple(range(start, min(start + size, tokens)) for start in range(0, tokens, size))
 
@@ -80,7 +80,7 @@ def build_mega_gate_plan(device: torch.device | str, *, num_workers: int | None 
         ) from None
     if num_workers is None:
         num_workers = default_workers(device)
-    _check_count("build_mega_gate_plan: num_workers", num_workers, 1)
+    check_count("build_mega_gate_plan: num_workers", num_workers, 1)
     return _cached_plan(device, int(num_workers))
 
 
@@ -100,7 +100,7 @@ def default_workers(device: torch.device) -> int:
     return int(getattr(module.get_device_properties(device), _CORE_COUNTS[device.type]))
 
 
-def _check_count(name: str, count: int, least: int) -> None:
+def check_count(name: str, count: int, least: int) -> None:
     if isinstance(count, bool) or not isinstance(count, numbers.Integral):
         raise TypeError(f"{name} is a {type(count).__name__}, expected int")
     if count < least:
