@@ -1,0 +1,281 @@
+# mypy: allow-untyped-defs
+"""The indexer loss. The grid's second axis is the batch; the first shares out the tiles of each document in turn.
+
+No tile crosses a document's edge, so padding and other documents are never read. Queries and keys are contiguous
+[batch, tokens, heads, width]. What has one number for each query and head is [batch, heads, queries], and wide.
+"""
+
+import triton
+import triton.language as tl
+
+from .numerics import dot
+from .tiles import (
+    first_turn,
+    load_tile,
+    load_vector,
+    load_wide,
+    offset,
+    positions,
+    segment_end,
+    store_tile,
+    store_vector,
+)
+
+INFINITY = tl.constexpr(float("inf"))
+
+
+@triton.jit
+def _in_batch(base, rows, stride):
+    return base + offset(tl.program_id(1), rows) * stride
+
+
+@triton.jit
+def _document(query_ends, key_ends, document, documents, q_start, k_start, queries, keys):
+    """Its two ends, and its first query that sees a key. Query i sees the keys from k_start to i + k_end − q_end."""
+    index = offset(tl.program_id(1), documents) + document
+    q_end = segment_end(query_ends, index, q_start, queries, False)
+    k_end = segment_end(key_ends, index, k_start, keys, False)
+    return q_end, k_end, tl.maximum(q_start, q_end - (k_end - k_start))
+
+
+@triton.jit
+def _visible(rows, reach, QUERIES: tl.constexpr, KEYS: tl.constexpr):
+    """Of a tile with `rows` real queries, the first of which sees up to column `reach`."""
+    i = positions(QUERIES)
+    last = tl.where(i < tl.minimum(rows, QUERIES).to(tl.float32), i + tl.minimum(reach, KEYS).to(tl.float32), -1.0)
+    return positions(KEYS)[None, :] <= last[:, None]
+
+
+@triton.jit
+def _dots(q, k):
+    return dot(q, tl.trans(k), tl.zeros((q.shape[0], k.shape[0]), tl.float32))
+
+
+@triton.jit
+def _indexer_scores(
+    index_query, index_key, weights, i, q_end, j, k_end, queries, heads, width,
+    QUERIES: tl.constexpr, KEYS: tl.constexpr, WIDTH: tl.constexpr,
+):  # fmt: skip
+    scores = tl.zeros((QUERIES, KEYS), tl.float32)
+    for head in range(heads):
+        q = load_tile(index_query + head * width, heads * width, i, q_end, 0, width, QUERIES, WIDTH)
+        dots = _dots(q, load_tile(index_key, width, j, k_end, 0, width, KEYS, WIDTH))
+        w = load_vector(weights + offset(head, queries), i, q_end, QUERIES)
+        scores += w[:, None] * tl.maximum(dots, 0.0, tl.PropagateNan.ALL)
+    return scores
+
+
+@triton.jit
+def _head_dots(
+    total, query, key, head, i, q_end, j, k_end, queries, keys, heads, query_heads, key_heads, width,
+    WIDTH: tl.constexpr, PARTS: tl.constexpr,
+):  # fmt: skip
+    """Adds one head's q·k. Fewer than `heads` heads are shared by runs of neighbours."""
+    q = _in_batch(query, queries, query_heads * width) + head // (heads // query_heads) * width
+    k = _in_batch(key, keys, key_heads * width) + head // (heads // key_heads) * width
+    for part in tl.static_range(PARTS):
+        left = load_tile(q, query_heads * width, i, q_end, part * WIDTH, width, total.shape[0], WIDTH)
+        right = load_tile(k, key_heads * width, j, k_end, part * WIDTH, width, total.shape[1], WIDTH)
+        total = dot(left, tl.trans(right), total)
+    return total
+
+
+@triton.jit
+def _attention_logits(
+    query, key, query_rope, key_rope, head, i, q_end, j, k_end,
+    queries, keys, heads, key_heads, width, query_rope_heads, key_rope_heads, rope_width, scale,
+    QUERIES: tl.constexpr, KEYS: tl.constexpr,
+    WIDTH: tl.constexpr, PARTS: tl.constexpr, ROPE_WIDTH: tl.constexpr, ROPE_PARTS: tl.constexpr,
+):  # fmt: skip
+    total = tl.zeros((QUERIES, KEYS), tl.float32)
+    total = _head_dots(
+        total, query, key, head, i, q_end, j, k_end, queries, keys, heads, heads, key_heads, width, WIDTH, PARTS
+    )
+    if query_rope is not None:
+        total = _head_dots(
+            total, query_rope, key_rope, head, i, q_end, j, k_end,
+            queries, keys, heads, query_rope_heads, key_rope_heads, rope_width, ROPE_WIDTH, ROPE_PARTS,
+        )  # fmt: skip
+    return total * scale
+
+
+@triton.jit
+def _fold(top, total, logits, visible):
+    """One step of the running maximum and sum of exponentials."""
+    logits = tl.where(visible, logits, -INFINITY)
+    new_top = tl.maximum(top, tl.max(logits, 1))
+    shift = tl.where(new_top == -INFINITY, 0.0, new_top)
+    return new_top, total * tl.exp(top - shift) + tl.sum(tl.exp(logits - shift[:, None]), 1)
+
+
+@triton.jit
+def _store_statistics(maximum, exp_sum, start, stop, top, total):
+    store_vector(maximum, start, stop, tl.where(total == total, top, total))  # tl.max passes over NaN
+    store_vector(exp_sum, start, stop, total)
+
+
+@triton.jit
+def indexer_lse(
+    maximum, exp_sum, index_query, index_key, weights, query_ends, key_ends, documents, queries, keys,
+    index_heads, index_width,
+    QUERIES: tl.constexpr, KEYS: tl.constexpr, INDEX_WIDTH: tl.constexpr,
+):  # fmt: skip
+    maximum, exp_sum = _in_batch(maximum, 1, queries), _in_batch(exp_sum, 1, queries)
+    index_query = _in_batch(index_query, queries, index_heads * index_width)
+    index_key, weights = _in_batch(index_key, keys, index_width), _in_batch(weights, index_heads, queries)
+    q_start, k_start, dealt = tl.cast(0, tl.int64), tl.cast(0, tl.int64), tl.cast(0, tl.int64)
+    for document in range(documents):
+        q_end, k_end, first = _document(query_ends, key_ends, document, documents, q_start, k_start, queries, keys)
+        tiles = tl.cdiv(q_end - first, QUERIES)
+        for tile in range(first_turn(dealt), tiles, tl.num_programs(0)):
+            i = first + tile * QUERIES
+            last = i + k_end - q_end
+            top, total = tl.full((QUERIES,), -INFINITY, tl.float32), tl.zeros((QUERIES,), tl.float32)
+            for j in range(k_start, tl.minimum(last + QUERIES, k_end), KEYS):
+                scores = _indexer_scores(
+                    index_query, index_key, weights, i, q_end, j, k_end, queries, index_heads, index_width,
+                    QUERIES, KEYS, INDEX_WIDTH,
+                )  # fmt: skip
+                top, total = _fold(top, total, scores, _visible(q_end - i, last - j, QUERIES, KEYS))
+            _store_statistics(maximum, exp_sum, i, q_end, top, total)
+        q_start, k_start, dealt = q_end, k_end, dealt + tiles
+
+
+@triton.jit
+def attention_lse(
+    maximum, exp_sum, query, key, query_rope, key_rope, query_ends, key_ends, documents, queries, keys,
+    heads, key_heads, width, query_rope_heads, key_rope_heads, rope_width, scale,
+    QUERIES: tl.constexpr, KEYS: tl.constexpr,
+    WIDTH: tl.constexpr, PARTS: tl.constexpr, ROPE_WIDTH: tl.constexpr, ROPE_PARTS: tl.constexpr,
+):  # fmt: skip
+    maximum, exp_sum = _in_batch(maximum, heads, queries), _in_batch(exp_sum, heads, queries)
+    q_start, k_start, dealt = tl.cast(0, tl.int64), tl.cast(0, tl.int64), tl.cast(0, tl.int64)
+    for document in range(documents):
+        q_end, k_end, first = _document(query_ends, key_ends, document, documents, q_start, k_start, queries, keys)
+        tiles = tl.cdiv(q_end - first, QUERIES) * heads
+        for tile in range(first_turn(dealt), tiles, tl.num_programs(0)):
+            i, head = first + tile // heads * QUERIES, tile % heads
+            last = i + k_end - q_end
+            top, total = tl.full((QUERIES,), -INFINITY, tl.float32), tl.zeros((QUERIES,), tl.float32)
+            for j in range(k_start, tl.minimum(last + QUERIES, k_end), KEYS):
+                logits = _attention_logits(
+                    query, key, query_rope, key_rope, head, i, q_end, j, k_end,
+                    queries, keys, heads, key_heads, width, query_rope_heads, key_rope_heads, rope_width, scale,
+                    QUERIES, KEYS, WIDTH, PARTS, ROPE_WIDTH, ROPE_PARTS,
+                )  # fmt: skip
+                top, total = _fold(top, total, logits, _visible(q_end - i, last - j, QUERIES, KEYS))
+            _store_statistics(maximum + offset(head, queries), exp_sum + offset(head, queries), i, q_end, top, total)
+        q_start, k_start, dealt = q_end, k_end, dealt + tiles
+
+
+@triton.jit
+def divergence(
+    sums, d_scores, index_query, index_key, weights, query, key, query_rope, key_rope,
+    softmax_max, softmax_sum, indexer_max, indexer_sum, query_ends, key_ends, documents, queries, keys, band, band_rows,
+    index_heads, index_width, heads, key_heads, width, query_rope_heads, key_rope_heads, rope_width, scale,
+    QUERIES: tl.constexpr, KEYS: tl.constexpr, INDEX_WIDTH: tl.constexpr,
+    WIDTH: tl.constexpr, PARTS: tl.constexpr, ROPE_WIDTH: tl.constexpr, ROPE_PARTS: tl.constexpr,
+):  # fmt: skip
+    """For the `band_rows` queries from `band` on: this program's `sums` of the KL, and d_scores [batch, band_rows, keys]."""
+    index_query = _in_batch(index_query, queries, index_heads * index_width)
+    index_key, weights = _in_batch(index_key, keys, index_width), _in_batch(weights, index_heads, queries)
+    softmax_max, softmax_sum = _in_batch(softmax_max, heads, queries), _in_batch(softmax_sum, heads, queries)
+    indexer_max, indexer_sum = _in_batch(indexer_max, 1, queries), _in_batch(indexer_sum, 1, queries)
+    kl = tl.zeros((QUERIES,), tl.float32)
+    q_start, k_start, dealt = tl.cast(0, tl.int64), tl.cast(0, tl.int64), tl.cast(0, tl.int64)
+    for document in range(documents):
+        q_end, k_end, first = _document(query_ends, key_ends, document, documents, q_start, k_start, queries, keys)
+        stop = tl.minimum(q_end, band + band_rows)
+        for i in range(tl.maximum(first, band), stop, QUERIES):
+            last = i + k_end - q_end
+            tiles = tl.cdiv(tl.minimum(last + QUERIES, k_end) - k_start, KEYS)
+            for tile in range(first_turn(dealt), tiles, tl.num_programs(0)):
+                j = k_start + tile * KEYS
+                p = tl.zeros((QUERIES, KEYS), tl.float32)
+                for head in range(heads):
+                    logits = _attention_logits(
+                        query, key, query_rope, key_rope, head, i, stop, j, k_end,
+                        queries, keys, heads, key_heads, width, query_rope_heads, key_rope_heads, rope_width, scale,
+                        QUERIES, KEYS, WIDTH, PARTS, ROPE_WIDTH, ROPE_PARTS,
+                    )  # fmt: skip
+                    top = load_vector(softmax_max + offset(head, queries), i, stop, QUERIES)
+                    share = 1 / (load_vector(softmax_sum + offset(head, queries), i, stop, QUERIES) * heads)
+                    p += tl.exp(logits - top[:, None]) * share[:, None]
+                scores = _indexer_scores(
+                    index_query, index_key, weights, i, stop, j, k_end, queries, index_heads, index_width,
+                    QUERIES, KEYS, INDEX_WIDTH,
+                )  # fmt: skip
+                log_y = scores - load_vector(indexer_max, i, stop, QUERIES)[:, None]
+                log_y -= tl.log(load_vector(indexer_sum, i, stop, QUERIES))[:, None]
+                visible = _visible(stop - i, last - j, QUERIES, KEYS)
+                kl += tl.sum(tl.where(visible, p * (tl.log(tl.where(p == 0, 1.0, p)) - log_y), 0.0), 1)
+                if d_scores is not None:
+                    gap = tl.where(visible, tl.exp(log_y) - p, 0.0)
+                    store_tile(_in_batch(d_scores, band_rows, keys), keys, i - band, stop - band, j, k_end, gap)
+            dealt += tiles
+        q_start, k_start = q_end, k_end
+    store_vector(_in_batch(sums, tl.num_programs(0), QUERIES) + tl.program_id(0) * QUERIES, 0, QUERIES, kl)
+
+
+@triton.jit
+def query_gradients(
+    d_query, d_weights, d_scores, index_query, index_key, weights, query_ends, key_ends, documents, queries, keys,
+    band, band_rows, index_heads, index_width,
+    QUERIES: tl.constexpr, KEYS: tl.constexpr, INDEX_WIDTH: tl.constexpr,
+):  # fmt: skip
+    """With g = Σⱼ d_scoresⱼ·[q·kⱼ > 0]·kⱼ, one head's d_query is w·g and its d_weights is q·g."""
+    stride = index_heads * index_width
+    d_query, index_query = _in_batch(d_query, queries, stride), _in_batch(index_query, queries, stride)
+    d_weights, weights = _in_batch(d_weights, index_heads, queries), _in_batch(weights, index_heads, queries)
+    d_scores, index_key = _in_batch(d_scores, band_rows, keys), _in_batch(index_key, keys, index_width)
+    q_start, k_start, dealt = tl.cast(0, tl.int64), tl.cast(0, tl.int64), tl.cast(0, tl.int64)
+    for document in range(documents):
+        q_end, k_end, first = _document(query_ends, key_ends, document, documents, q_start, k_start, queries, keys)
+        first, stop = tl.maximum(first, band), tl.minimum(q_end, band + band_rows)
+        tiles = tl.cdiv(tl.maximum(stop - first, 0), QUERIES) * index_heads
+        for tile in range(first_turn(dealt), tiles, tl.num_programs(0)):
+            i, head = first + tile // index_heads * QUERIES, tile % index_heads
+            g = tl.zeros((QUERIES, INDEX_WIDTH), tl.float32)
+            for j in range(k_start, tl.minimum(i + QUERIES, stop) + k_end - q_end, KEYS):
+                q = load_tile(index_query + head * index_width, stride, i, stop, 0, index_width, QUERIES, INDEX_WIDTH)
+                k = load_tile(index_key, index_width, j, k_end, 0, index_width, KEYS, INDEX_WIDTH)
+                gap = load_tile(d_scores, keys, i - band, stop - band, j, k_end, QUERIES, KEYS)
+                g = dot(tl.where(_dots(q, k) > 0, gap, 0.0), k, g)
+            w = load_vector(weights + offset(head, queries), i, stop, QUERIES)
+            store_tile(d_query + head * index_width, stride, i, stop, 0, index_width, w[:, None] * g)
+            wide_q = load_wide(index_query + head * index_width, stride, i, stop, 0, index_width, QUERIES, INDEX_WIDTH)
+            store_vector(d_weights + offset(head, queries), i, stop, tl.sum(wide_q * g, 1))
+        q_start, k_start, dealt = q_end, k_end, dealt + tiles
+
+
+@triton.jit
+def key_gradients(
+    d_key, d_scores, index_query, index_key, weights, query_ends, key_ends, documents, queries, keys,
+    band, band_rows, index_heads, index_width,
+    QUERIES: tl.constexpr, KEYS: tl.constexpr, INDEX_WIDTH: tl.constexpr,
+):  # fmt: skip
+    """Adds the band's part of d_key. One program owns each tile of keys, so there are no atomics."""
+    stride = index_heads * index_width
+    d_key, index_key = _in_batch(d_key, keys, index_width), _in_batch(index_key, keys, index_width)
+    index_query, weights = _in_batch(index_query, queries, stride), _in_batch(weights, index_heads, queries)
+    d_scores = _in_batch(d_scores, band_rows, keys)
+    q_start, k_start, dealt = tl.cast(0, tl.int64), tl.cast(0, tl.int64), tl.cast(0, tl.int64)
+    for document in range(documents):
+        q_end, k_end, first = _document(query_ends, key_ends, document, documents, q_start, k_start, queries, keys)
+        first, stop = tl.maximum(first, band), tl.minimum(q_end, band + band_rows)
+        tiles = tl.where(first < stop, tl.cdiv(stop + k_end - q_end - k_start, KEYS), 0)
+        for tile in range(first_turn(dealt), tiles, tl.num_programs(0)):
+            j = k_start + tile * KEYS
+            # The query tiles are those of `divergence`, from the first that sees key j: it wrote no others.
+            skipped = tl.maximum(j + q_end - k_end - first, 0) // QUERIES
+            total = tl.zeros((KEYS, INDEX_WIDTH), tl.float32)
+            for step in range(skipped * index_heads, tl.cdiv(stop - first, QUERIES) * index_heads):
+                i, head = first + step // index_heads * QUERIES, step % index_heads
+                q = load_tile(index_query + head * index_width, stride, i, stop, 0, index_width, QUERIES, INDEX_WIDTH)
+                k = load_tile(index_key, index_width, j, k_end, 0, index_width, KEYS, INDEX_WIDTH)
+                gap = load_tile(d_scores, keys, i - band, stop - band, j, k_end, QUERIES, KEYS)
+                w = load_vector(weights + offset(head, queries), i, stop, QUERIES)
+                total = dot(tl.trans(tl.where(_dots(q, k) > 0, w[:, None] * gap, 0.0)), q, total)
+            total += load_tile(d_key, index_width, j, k_end, 0, index_width, KEYS, INDEX_WIDTH)
+            store_tile(d_key, index_width, j, k_end, 0, index_width, total)
+        q_start, k_start, dealt = q_end, k_end, dealt + tiles

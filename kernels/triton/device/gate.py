@@ -1,0 +1,141 @@
+# mypy: allow-untyped-defs
+"""Route and RouteGrad, one launch each. A tile is ROWS whole rows; z is logits, s scores and u the selected scores."""
+
+import triton
+import triton.language as tl
+
+from .numerics import sigmoid
+from .tiles import load_tile, load_vector, load_wide, offset, positions, store_tile
+
+EPSILON = tl.constexpr(1e-20)
+INFINITY = tl.constexpr(float("inf"))
+LARGEST = tl.constexpr(3.4028234663852886e38)
+
+
+@triton.jit
+def _sqrt_softplus(z):
+    """The score and its slope. exp(z / 2) stays outside the root, since it is still there when exp(z) has underflowed."""
+    half = tl.exp(-0.5 * tl.abs(z))
+    e = half * half
+    # log(1 + e) / e by the series of 2·atanh(e / (2 + e)): triton has no portable log1p.
+    inverse = 1 / (2 + e)
+    t = (e * inverse) * (e * inverse)
+    ratio = 2 * inverse * (1 + t * (1 / 3 + t * (1 / 5 + t * (1 / 7 + t * (1 / 9 + t * (1 / 11 + t * (1 / 13)))))))
+    root = tl.sqrt(tl.where(z < 0, ratio, z + e * ratio))
+    outside = tl.where(z < 0, half, 1.0)
+    return outside * root, outside / (2 * (1 + e) * root)
+
+
+@triton.jit
+def _scores(z, real, SCORING: tl.constexpr):
+    """s and ds/dz, or for softmax s twice. `real` marks the columns that are not padding."""
+    if SCORING == "softmax":
+        z = tl.where(real, z, -INFINITY)
+        s = tl.exp(z - tl.max(z, 1)[:, None])
+        s = s / tl.sum(s, 1)[:, None]
+        slope = s
+    elif SCORING == "sigmoid":
+        s, slope = sigmoid(z)
+    else:
+        s, slope = _sqrt_softplus(z)
+    return s, slope
+
+
+@triton.jit
+def _pick(values, hit):
+    """The one value in each row where `hit` is set, as a column."""
+    return tl.sum(tl.where(hit, values, 0.0), 1)[:, None]
+
+
+@triton.jit
+def _top_k(ranked, values, experts, top_k, SLOTS: tl.constexpr):
+    """The experts that rank highest, as floats, and their `values`. NaN ranks first, and ties go to the lower expert."""
+    expert, slot = positions(ranked.shape[1])[None, :], positions(SLOTS)[None, :]
+    real = expert < tl.cast(experts, tl.float32)
+    ranked = tl.where(real, tl.where(ranked == ranked, tl.minimum(ranked, LARGEST), INFINITY), -INFINITY)
+    # A score of -inf can still be chosen, so taken experts are struck off a list of their own.
+    free = tl.broadcast_to(expert, ranked.shape)
+    chosen = tl.zeros((ranked.shape[0], SLOTS), tl.float32)
+    picked = tl.zeros((ranked.shape[0], SLOTS), tl.float32)
+    for k in range(top_k):
+        best = tl.min(tl.where(ranked == tl.max(ranked, 1)[:, None], free, INFINITY), 1)[:, None]
+        hit, here = free == best, slot == tl.cast(k, tl.float32)
+        chosen, picked = tl.where(here, best, chosen), tl.where(here, _pick(values, hit), picked)
+        ranked, free = tl.where(hit, -INFINITY, ranked), tl.where(hit, INFINITY, free)
+    return chosen, picked
+
+
+@triton.jit
+def _scatter(values, chosen, top_k, EXPERTS: tl.constexpr):
+    """Each slot's value in its expert's column, and zero elsewhere."""
+    expert, slot = positions(EXPERTS)[None, :], positions(values.shape[1])[None, :]
+    dense = tl.zeros((values.shape[0], EXPERTS), tl.float32)
+    for k in range(top_k):
+        here = slot == tl.cast(k, tl.float32)
+        dense = tl.where(expert == _pick(chosen, here), _pick(values, here), dense)
+    return dense
+
+
+@triton.jit
+def route(
+    weights, indices, kept, logits, logits_stride, text_bias, vision_bias, image_mask, tokens, experts, top_k, scale,
+    SCORING: tl.constexpr, NORMALIZE: tl.constexpr, ROWS: tl.constexpr, EXPERTS: tl.constexpr, SLOTS: tl.constexpr,
+):  # fmt: skip
+    real = positions(EXPERTS)[None, :] < tl.cast(experts, tl.float32)
+    filled = positions(SLOTS)[None, :] < tl.cast(top_k, tl.float32)
+    for row in range(offset(tl.program_id(0), ROWS), tokens, tl.num_programs(0) * ROWS):
+        z = load_wide(logits, logits_stride, row, tokens, 0, experts, ROWS, EXPERTS)
+        s, _ = _scores(z, real, SCORING)
+        bias = load_vector(text_bias, 0, experts, EXPERTS)[None, :]
+        if image_mask is not None:
+            is_image = load_vector(image_mask, row, tokens, ROWS)[:, None] != 0
+            bias = tl.where(is_image, load_vector(vision_bias, 0, experts, EXPERTS)[None, :], bias)
+        if SCORING == "softmax":
+            chosen, u = _top_k(s + bias, s, experts, top_k, SLOTS)
+            store_tile(kept, experts, row, tokens, 0, experts, z)
+        else:
+            chosen, selected = _top_k(s + bias, z, experts, top_k, SLOTS)
+            store_tile(kept, top_k, row, tokens, 0, top_k, selected)
+            u, _ = _scores(selected, filled, SCORING)
+        if NORMALIZE:
+            u = u / (_pick(u, filled) + EPSILON)
+        store_tile(weights, top_k, row, tokens, 0, top_k, u * scale)
+        store_tile(indices, top_k, row, tokens, 0, top_k, chosen.to(tl.int32))
+
+
+@triton.jit
+def _normalize_backward(d_w, u):
+    total = tl.sum(u, 1)[:, None] + EPSILON
+    return (d_w - tl.sum(d_w * (u / total), 1)[:, None]) / total  # total² would underflow
+
+
+@triton.jit
+def route_backward(
+    d_z, d_weights, d_weights_stride, d_kept, d_logits, d_logits_stride, indices, kept, tokens, experts, top_k, scale,
+    SCORING: tl.constexpr, NORMALIZE: tl.constexpr, ROWS: tl.constexpr, EXPERTS: tl.constexpr, SLOTS: tl.constexpr,
+):  # fmt: skip
+    for row in range(offset(tl.program_id(0), ROWS), tokens, tl.num_programs(0) * ROWS):
+        chosen = load_tile(indices, top_k, row, tokens, 0, top_k, ROWS, SLOTS).to(tl.int32).to(tl.float32)
+        d_u = scale * load_wide(d_weights, d_weights_stride, row, tokens, 0, top_k, ROWS, SLOTS)
+        if SCORING == "softmax":
+            real = positions(EXPERTS)[None, :] < tl.cast(experts, tl.float32)
+            s, _ = _scores(load_wide(kept, experts, row, tokens, 0, experts, ROWS, EXPERTS), real, SCORING)
+            d_s = _scatter(d_u, chosen, top_k, EXPERTS)
+            if NORMALIZE:
+                taken = _scatter(tl.full((ROWS, SLOTS), 1, tl.float32), chosen, top_k, EXPERTS)
+                d_s = taken * _normalize_backward(d_s, taken * s)
+            dense = s * (d_s - tl.sum(d_s * s, 1)[:, None])
+            if d_kept is not None:
+                dense += load_wide(d_kept, experts, row, tokens, 0, experts, ROWS, EXPERTS)
+        else:
+            filled = positions(SLOTS)[None, :] < tl.cast(top_k, tl.float32)
+            u, slope = _scores(load_wide(kept, top_k, row, tokens, 0, top_k, ROWS, SLOTS), filled, SCORING)
+            if NORMALIZE:
+                d_u = _normalize_backward(d_u, tl.where(filled, u, 0.0))
+            d_selected = d_u * slope
+            if d_kept is not None:
+                d_selected += load_wide(d_kept, top_k, row, tokens, 0, top_k, ROWS, SLOTS)
+            dense = _scatter(d_selected, chosen, top_k, EXPERTS)
+        if d_logits is not None:
+            dense += load_wide(d_logits, d_logits_stride, row, tokens, 0, experts, ROWS, EXPERTS)
+        store_tile(d_z, experts, row, tokens, 0, experts, dense)

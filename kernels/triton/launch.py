@@ -1,0 +1,86 @@
+"""The one place where kernels are launched, and the forms that their operands must have."""
+
+import warnings
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+
+from hmops.kernels.interface import Kernel, Spec
+from hmops.kernels.triton import chips
+from hmops.kernels.triton.device import tiles
+
+# Triton decides as it decorates a function. Its own were decorated when it was imported.
+_INTERPRETED = {not isinstance(function, triton.JITFunction) for function in (tiles.offset, triton.language.zeros)}
+
+
+def cannot_run_on(device: torch.device) -> str | None:
+    if len(_INTERPRETED) > 1 or (device.type == "cpu" and True not in _INTERPRETED):
+        return "needs TRITON_INTERPRET to be set before triton is imported"
+    if device.type == "npu" and "ascend" not in triton.backends.backends and "npu" not in triton.backends.backends:
+        return "needs the package triton-ascend in place of triton"
+    if device.type == "cuda" and (torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0)):
+        return "needs an NVIDIA GPU of compute capability 8.0 or more"
+    return None
+
+
+def guarded(kernel: Kernel) -> Kernel:
+    """Under the interpreter, the kernel that declines bfloat16 as well."""
+    if True not in _INTERPRETED:
+        return kernel
+
+    def declines(**call: Any) -> str | None:
+        if any(isinstance(spec, Spec) and spec.dtype == torch.bfloat16 for spec in call.values()):
+            return "has no bfloat16 under TRITON_INTERPRET=1, where its arithmetic is silently wrong"
+        return kernel.declines and kernel.declines(**call)
+
+    return Kernel(kernel.run, declines)
+
+
+def chip_for(operand: Tensor | Spec) -> chips.Chip:
+    return chips.chip_of(operand.device)
+
+
+def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **named: Any) -> None:
+    submit(kernel, grid, dict(zip(kernel.arg_names, args, strict=False)) | named)
+
+
+def submit(kernel: Any, grid: tuple[int, ...], arguments: dict[str, Any]) -> None:
+    """The compile check replaces this function, to record launches."""
+    device = next(value.device for value in arguments.values() if isinstance(value, Tensor))
+    if device.type == "cpu":
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", RuntimeWarning)  # NumPy's, about lanes that are masked out afterwards
+            kernel[grid](**arguments)
+    else:
+        with torch.get_device_module(device).device(device):  # triton launches on the current device
+            kernel[grid](**arguments)
+
+
+def rows_of(tensor: Tensor | None) -> tuple[Tensor | None, int]:
+    """A tensor and its row stride, copied only if a row is not contiguous: Ascend moves nothing else at speed."""
+    if tensor is None:
+        return None, 0
+    if not tensor[0].is_contiguous():
+        tensor = tensor.contiguous()
+    return tensor, tensor.stride(0)
+
+
+def dense(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else tensor.contiguous()
+
+
+def dense_wide(tensor: Tensor) -> Tensor:
+    """For small operands, so that their dtypes do not multiply the kernels to compile."""
+    return tensor.float().contiguous()
+
+
+def list_on(device: torch.device, entries: Tensor | None) -> Tensor | None:
+    """A group list or lengths on `device`. From the host it goes through pinned memory, so that nothing waits."""
+    if entries is None:
+        return None
+    if entries.device.type == "cpu" and device.type != "cpu":
+        staged = torch.empty(entries.shape, dtype=entries.dtype, device="cpu", pin_memory=True)
+        return staged.copy_(entries).to(device, non_blocking=True)
+    return entries.to(device).contiguous()

@@ -1,0 +1,161 @@
+"""mHC pre, head and post, and Sinkhorn. Torch does only what is as small as the parameters or the mixing weights."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hmops.kernels.interface import Kernel, Spec
+from hmops.kernels.triton.chips import cover, fit, tile_count
+from hmops.kernels.triton.device import mhc as device
+from hmops.kernels.triton.device import sinkhorn as device_sinkhorn
+from hmops.kernels.triton.grouped_matmul import matmul
+from hmops.kernels.triton.launch import chip_for, dense, dense_wide, launch, rows_of
+
+_MOST_STREAMS = 16
+
+
+def _over_streams(kernel: Any, x: Tensor, n: int, width: int, *args: Any) -> None:
+    """Launch a kernel whose tile is [tokens, streams, columns]. Long rows come first: they move fastest."""
+    chip, streams = chip_for(x), cover(n, 2)
+    elements = chip.vector_elements(40)
+    columns = min(cover(width, 16), elements // streams)
+    rows = max(1, min(elements // (streams * columns), elements // (4 * cover(n) ** 2)))
+    grid = (min(chip.vector_programs, tile_count(len(x), rows)),)
+    launch(kernel, grid, *args, ROWS=rows, N=streams, COLUMNS=columns)
+
+
+def _fold(phi: Tensor, gamma: Tensor | None) -> Tensor:
+    """phi ⊙ gamma: the same projection as scaling every token, for far less work."""
+    return dense_wide(phi if gamma is None else phi.float() * gamma)
+
+
+def mhc_pre(
+    x: Tensor,
+    phi: Tensor,
+    branch_alpha: Tensor,
+    branch_beta: Tensor,
+    gamma: Tensor | None,
+    num_stream: int,
+    norm_eps: float,
+    hc_eps: float,
+    out: Any,
+) -> None:
+    """The head too, which has no h_post or res_logits."""
+    chip, (tokens, features), columns, width = chip_for(x), x.shape, len(phi), x.shape[1] // num_stream
+    x_rows = rows_of(x)
+    tile_columns = fit(columns, 64)
+    depth = fit(features, min(chip.vector_elements(24) // 32, chip.operand_bytes // (16 * (32 + tile_columns))))
+    grid = (min(chip.matrix_programs, tile_count(tokens, 32) * tile_count(columns, tile_columns)),)
+    launch(
+        device.project, grid, out.mix, out.inv_rms, *x_rows, _fold(phi, gamma), tokens, features, columns, norm_eps,
+        ROWS=32, COLUMNS=tile_columns, DEPTH=1 << depth.bit_length() - 1,
+    )  # fmt: skip
+    _over_streams(
+        device.collapse, x, num_stream, width, out.y, getattr(out, "h_post", None), getattr(out, "res_logits", None),
+        *x_rows, out.mix, out.inv_rms, dense_wide(branch_alpha), dense_wide(branch_beta),
+        tokens, num_stream, width, columns, hc_eps,
+    )  # fmt: skip
+
+
+def mhc_pre_backward(
+    d_y: Tensor,
+    d_h_post: Tensor,
+    d_res_logits: Tensor,
+    d_residual: Tensor | None,
+    mix: Tensor,
+    inv_rms: Tensor,
+    x: Tensor,
+    phi: Tensor,
+    branch_alpha: Tensor,
+    branch_beta: Tensor,
+    gamma: Tensor | None,
+    num_stream: int,
+    hc_eps: float,
+    out: Any,
+) -> None:
+    chip, (tokens, columns), n, width = chip_for(x), mix.shape, num_stream, d_y.shape[1]
+    x_rows, d_y_rows, inv_rms = rows_of(x), rows_of(d_y), inv_rms.contiguous()
+    d_mix, terms, pre, pull = (mix.new_empty((tokens, *shape)) for shape in ((columns,), (2, columns), (n,), ()))
+    _over_streams(
+        device.collapse_backward, x, n, width, d_mix, terms, pre, pull, *d_y_rows, dense(d_h_post), dense(d_res_logits),
+        *x_rows, dense(mix), inv_rms, dense_wide(branch_alpha), dense_wide(branch_beta), tokens, n, width, columns, hc_eps,
+    )  # fmt: skip
+    if out.d_x is not None:
+        tile_columns = fit(width, 128)
+        rows = min(64, max(16, chip.vector_elements(48) // tile_columns))
+        grid = (min(chip.matrix_programs, tile_count(tokens, rows) * tile_count(width, tile_columns) * n),)
+        launch(
+            device.project_backward, grid, out.d_x, d_mix, dense(pre.mT), pull, inv_rms, *d_y_rows, *rows_of(d_residual),
+            *x_rows, _fold(phi, gamma), tokens, n, width, columns, ROWS=rows, COLUMNS=tile_columns, DEPTH=fit(columns, 32),
+        )  # fmt: skip
+    if out.d_phi is not None or out.d_gamma is not None:
+        d_folded = mix.new_empty(phi.shape)
+        matmul(d_folded, d_mix.mT, x)
+        if out.d_phi is not None:
+            out.d_phi.copy_(_fold(d_folded, gamma))
+        if out.d_gamma is not None:
+            out.d_gamma.copy_((d_folded * phi).sum(0))
+    d_beta, d_alpha = terms.sum(0)
+    if out.d_branch_beta is not None:
+        out.d_branch_beta.copy_(d_beta)
+    if out.d_branch_alpha is not None:
+        branches = d_alpha.split([n, n, n * n][: len(branch_alpha)])
+        out.d_branch_alpha.copy_(torch.stack([branch.sum() for branch in branches]))
+
+
+def mhc_head_backward(norm_eps: float, out: Any, **call: Any) -> None:
+    absent: dict[str, Any] = dict.fromkeys(("d_h_post", "d_res_logits", "d_residual"))
+    mhc_pre_backward(out=out, **absent, **call)
+
+
+def mhc_post(x: Tensor, residual: Tensor, h_post: Tensor, h_res: Tensor, num_stream: int, out: Any) -> None:
+    inputs = *rows_of(x), *rows_of(residual), dense(h_post), dense(h_res)
+    _over_streams(device.post, x, num_stream, x.shape[1], out.y, *inputs, len(x), num_stream, x.shape[1])
+
+
+def mhc_post_backward(
+    d_y: Tensor, x: Tensor, residual: Tensor, h_post: Tensor, h_res: Tensor, num_stream: int, out: Any
+) -> None:
+    inputs = *rows_of(d_y), *rows_of(x), *rows_of(residual), dense(h_post), dense(h_res)
+    _over_streams(device.post_backward, x, num_stream, x.shape[1], *out, *inputs, len(x), num_stream, x.shape[1])
+
+
+def _sinkhorn_tiles(h_res: Tensor) -> tuple[int, int, int]:
+    """The programs, the padded side of a matrix, and the tokens of a tile."""
+    chip, side = chip_for(h_res), cover(h_res.shape[-1], 2)
+    tokens = max(8, chip.vector_elements(64) // (side * cover(side)))
+    return min(chip.vector_programs, tile_count(len(h_res), tokens)), side, tokens
+
+
+def sinkhorn(h_res: Tensor, sinkhorn_iters: int, eps: float, out: Any) -> None:
+    programs, *tile = _sinkhorn_tiles(h_res)
+    launch(device_sinkhorn.sinkhorn, (programs,), out.y, *rows_of(h_res), *h_res.shape[:2], sinkhorn_iters, eps, *tile)
+
+
+def sinkhorn_backward(d_y: Tensor, h_res: Tensor, sinkhorn_iters: int, eps: float, out: Any) -> None:
+    if out.d_h_res is None:
+        return
+    programs, side, tokens = _sinkhorn_tiles(h_res)
+    history = h_res.new_empty((programs, sinkhorn_iters, side, side, tokens), dtype=torch.float32)
+    launch(
+        device_sinkhorn.sinkhorn_backward, (programs,), out.d_h_res, history, *rows_of(d_y), *rows_of(h_res),
+        *h_res.shape[:2], sinkhorn_iters, eps, side, tokens,
+    )  # fmt: skip
+
+
+def _sinkhorn_declines(h_res: Spec, **_: Any) -> str | None:
+    n = h_res.shape[-1]
+    return f"needs n of at most {_MOST_STREAMS}, not {n}" if n > _MOST_STREAMS else None
+
+
+KERNELS = {
+    "mhc_pre": Kernel(mhc_pre),
+    "mhc_pre_backward": Kernel(mhc_pre_backward),
+    "mhc_head": Kernel(mhc_pre),
+    "mhc_head_backward": Kernel(mhc_head_backward),
+    "mhc_post": Kernel(mhc_post),
+    "mhc_post_backward": Kernel(mhc_post_backward),
+    "sinkhorn": Kernel(sinkhorn, _sinkhorn_declines),
+    "sinkhorn_backward": Kernel(sinkhorn_backward, _sinkhorn_declines),
+}
