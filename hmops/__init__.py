@@ -1,5 +1,6 @@
 """Fused ops of DeepSeek-style training that work under torch.compile, vmap and every other transform."""
 
+from hmops import nn
 from hmops.core.backends import BackendError, backend
 from hmops.core.define import define_op
 from hmops.core.explain import explain
@@ -35,6 +36,7 @@ __all__ = [
     "moe_experts",
     "moe_token_permute",
     "moe_token_unpermute",
+    "nn",
     "sinkhorn",
     "swiglu",
 ]

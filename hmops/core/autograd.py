@@ -89,8 +89,8 @@ def autograd_kernel(name: str, run: Callable[..., Any], derivatives: Derivatives
             results = derivatives.jvp(args, outputs, tangents, ctx.options)
         return tuple(result if varies else None for result, varies in zip(results, ctx.differentiable, strict=True))
 
-    methods: dict[str, Any] = {method.__name__: staticmethod(method) for method in (forward, backward, jvp)}
-    methods["_compiled_autograd_key"] = staticmethod(internals.compiled_autograd_key)
+    rules: Any = forward, backward, jvp, internals.compiled_autograd_key
+    methods = {rule.__name__: staticmethod(rule) for rule in rules}
     function: Any = type(name, (internals.SingleLevelFunction,), methods)
 
     def kernel(keyset: Any, *args: Any, backend: str = AUTO, batch_dims: int = 0) -> Any:

@@ -1,6 +1,7 @@
 """Argument checks for shape rules. The core puts the op's name in front of each message."""
 
 import math
+import re
 from typing import Any
 
 import torch
@@ -44,3 +45,17 @@ def check_tensor(op: str, name: str, value: object) -> None:
     """For public functions that look at an argument before the primitive does."""
     if not isinstance(value, Tensor):
         raise TypeError(f"{op}: {name} is a {type(value).__name__}, expected Tensor")
+
+
+class reported_as:
+    """Puts a public function's name on the complaints of the other primitives that it binds."""
+
+    def __init__(self, op: str) -> None:
+        self.op = op
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is not None and kind in (ValueError, TypeError):
+            error.args = (re.sub(r"^\w+: ", f"{self.op}: ", str(error)),)

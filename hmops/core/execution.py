@@ -114,7 +114,7 @@ def executor(primitive: Primitive) -> Callable[..., Any]:
     lists = [i for i, parameter in enumerate(primitive.parameters) if "[]" in parameter.type]
 
     def execute(*args: Any, backend: str = AUTO, batch_dims: int = 0) -> Any:
-        parts = [*args, primitive, backend, batch_dims]
+        parts: list[Any] = [*args, primitive, backend, batch_dims]
         for i in tensors:
             if (tensor := parts[i]) is not None:
                 parts[i] = tensor.shape, tensor.dtype, tensor.device

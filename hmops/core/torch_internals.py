@@ -3,7 +3,7 @@
 import torch
 
 try:
-    from torch._C import _after_autograd_keyset as after_autograd_keyset  # type: ignore[attr-defined]
+    from torch._C import _after_autograd_keyset as after_autograd_keyset
     from torch._C import _are_functorch_transforms_active as under_torch_func
     from torch._C import _AutoDispatchBelowAutograd as below_autograd
     from torch._C import _DisableAutocast as autocast_disabled

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from hmops.core.checks import check_range, check_shape, check_tensor
+from hmops.core.checks import check_range, check_shape, check_tensor, reported_as
 from hmops.ops.dsa_primitives import attention_lse_op, indexer_lse_op, kl_op
 from hmops.ops.index_lists import IndexList, as_index_tensor
 
@@ -60,11 +60,13 @@ def dsa_dense_indexer_kl_loss(
     if not isinstance(loss_coefficient, Tensor) and not torch.compiler.is_compiling():
         check_range(f"{op}: loss_coefficient", loss_coefficient)
     if indexer_lse is None:
-        indexer_lse = indexer_lse_op(*indexer, *lengths)
+        with reported_as(op):
+            indexer_lse = indexer_lse_op(*indexer, *lengths)
     elif not isinstance(indexer_lse, (tuple, list)) or len(indexer_lse) != 2:
         raise TypeError(f"{op}: indexer_lse is a {type(indexer_lse).__name__}, expected (maximum, exp_sum) or None")
     if softmax_max is None or softmax_sum is None:
-        softmax_max, softmax_sum = attention_lse_op(*teacher, *lengths, scale)
+        with reported_as(op):
+            softmax_max, softmax_sum = attention_lse_op(*teacher, *lengths, scale)
     keep_gradients = torch.is_grad_enabled() and any(isinstance(t, Tensor) and t.requires_grad for t in indexer)
     kl = kl_op(*indexer, *teacher, softmax_max, softmax_sum, *indexer_lse, *lengths, scale, keep_gradients)
     if layout == "BSND" and lengths[0] is not None:

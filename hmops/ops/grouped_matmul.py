@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from hmops.core.checks import check_tensor
+from hmops.core.checks import check_tensor, reported_as
 from hmops.ops.grouped_matmul_primitives import matmul_op, outer_op
 from hmops.ops.index_lists import IndexList, as_index_tensor
 from hmops.ops.main_grad import fused_grouped_matmul
@@ -37,7 +37,8 @@ def grouped_matmul(
     if group_type == 2:
         if bias is not None or gemm_fusion:
             raise ValueError("grouped_matmul: group_type is 2, expected 0 with a bias or gemm_fusion")
-        return outer_op(left, right, groups, group_list_type)
+        with reported_as("grouped_matmul"):
+            return outer_op(left, right, groups, group_list_type)
     if gemm_fusion:
         owner = weight if original_weight is None else original_weight
         return fused_grouped_matmul((left, right, bias, groups, group_list_type), weight, owner)

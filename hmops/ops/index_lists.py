@@ -2,15 +2,20 @@
 
 import numbers
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import torch
 from torch import Tensor
 
-IndexList = Tensor | Sequence[int] | Any  # or a NumPy array; NumPy is no dependency
+if TYPE_CHECKING:
+    from numpy import ndarray
+else:
+    ndarray = Any  # NumPy is no dependency
+
+IndexList: TypeAlias = Tensor | Sequence[int] | ndarray
 
 
-def as_index_tensor(op: str, name: str, values: IndexList) -> Tensor:
+def as_index_tensor(op: str, name: str, values: Any) -> Tensor:
     """Lists stay on the host, where checking them costs no sync."""
     if isinstance(values, Tensor):
         return values

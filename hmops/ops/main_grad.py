@@ -94,7 +94,7 @@ class _AddsIntoMainGrad(torch.autograd.Function):
         return matmul_op(x, weight, bias, group_list, group_list_type)
 
     @staticmethod
-    def backward(ctx: Any, d_y: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, d_y: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, bias, group_list = ctx.saved_tensors
         group_list_type, orientation, backend = ctx.options
         main_grad = ctx.main_grad if ctx.owner is None else _main_grad_of(ctx.owner)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from hmops.core.checks import check_dtype, check_floats, check_range, check_shape
+from hmops.core.checks import check_dtype, check_floats, check_range, check_shape, reported_as
 from hmops.core.define import define_op
 from hmops.kernels.interface import Spec
 from hmops.reference import mhc as reference
@@ -33,7 +33,8 @@ def mhc_pre(
     y, h_post, res_logits, residual = pre_op(
         x, phi, branch_alpha, branch_beta, _flat(gamma), num_stream, norm_eps, hc_eps
     )
-    return y, h_post, sinkhorn_op(res_logits, sinkhorn_iters, hc_eps), residual
+    with reported_as("mhc_pre"):
+        return y, h_post, sinkhorn_op(res_logits, sinkhorn_iters, hc_eps), residual
 
 
 def sinkhorn(h_res: Tensor, sinkhorn_iters: int = 20, eps: float = 1e-6) -> Tensor:

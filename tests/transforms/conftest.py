@@ -3,8 +3,11 @@ import torch
 
 import hmops
 from hmops.testing._catalogue import RECORDS
+from tests.backends.conftest import TARGETS
 from tests.transforms.subject import Subject
 
+# One target for each backend and device. A limited one would decline the catalogue's small shapes.
+WHOLE_BACKENDS = {(target.backend, target.device): target for target in reversed(TARGETS) if not target.limited}
 DIFFERENTIABLE = [record for record in RECORDS if record.differentiable]
 
 
@@ -16,10 +19,13 @@ def _no_vmap_fallback():
     torch._dynamo.reset()
 
 
-@pytest.fixture(params=["reference"])
+@pytest.fixture(params=WHOLE_BACKENDS.values(), ids=lambda target: target.id)
 def device(request):
-    with hmops.backend(request.param):
-        yield "cpu"
+    target = request.param
+    if target.skip:
+        pytest.skip(target.skip)
+    with target.setup(), hmops.backend(target.backend):
+        yield target.device
 
 
 @pytest.fixture(params=RECORDS, ids=lambda record: record.name)

@@ -74,12 +74,13 @@ def test_export_save_load_and_backward(traced_op):
     tokens = torch.export.Dim("tokens")
     sizes = {17: tokens, 34: 2 * tokens}
     varying = [{axis: sizes[size] for axis, size in enumerate(arg.shape) if size in sizes} for arg in first]
-    torch.export.save(torch.export.export(Module(), first, dynamic_shapes=(tuple(varying),)), stored := io.BytesIO())
+    exported = torch.export.export(Module(), first, dynamic_shapes=(tuple(varying),))
+    torch.export.save(exported, stored := io.BytesIO())
     stored.seek(0)
     program = torch.export.load(stored)
     assert any(getattr(node.target, "namespace", "") == "hmops" for node in program.graph.nodes)
     check_backward(traced_op, program.module(), other)
-    traced_op.check(program.run_decompositions({}).module(), other, plain=traced_op.call)
+    traced_op.check(exported.run_decompositions({}).module(), other, plain=traced_op.call)
 
 
 def test_opcheck(traced_op):
@@ -88,7 +89,9 @@ def test_opcheck(traced_op):
     for primitive, call in {call.primitive: call for call in calls}.items():
         is_forward = not primitive.cotangents  # opcheck would ask a backward primitive for second derivatives
         args = [
-            arg.detach().requires_grad_(is_forward and name in primitive.differentiable) if torch.is_tensor(arg) else arg
+            arg.detach().requires_grad_(is_forward and name in primitive.differentiable)
+            if torch.is_tensor(arg)
+            else arg
             for name, arg in zip(primitive.names, call.args, strict=True)
         ]
         assert set(torch.library.opcheck(primitive.op, args).values()) == {"SUCCESS"}

@@ -1,4 +1,3 @@
-import torch
 from torch.func import grad, jvp, vmap
 
 from hmops.core import backends
@@ -9,7 +8,9 @@ from tests.transforms.subject import pattern
 def only(op, mapped, size=3):
     """Arguments of which those in `mapped` have a leading axis, and the in_dims that say so."""
     pairs = list(enumerate(zip(op.stacked(size), op.args(), strict=True)))
-    return [many if i in mapped else one for i, (many, one) in pairs], tuple(0 if i in mapped else None for i, _ in pairs)
+    return [many if i in mapped else one for i, (many, one) in pairs], tuple(
+        0 if i in mapped else None for i, _ in pairs
+    )
 
 
 def test_every_argument(any_op):
@@ -33,7 +34,9 @@ def test_nested_over_different_arguments(any_op):
 
 def test_empty_batch(any_op):
     found = vmap(any_op.call)(*any_op.stacked(0))
-    assert [(out.shape, out.dtype) for out in found] == [((0, *out.shape), out.dtype) for out in any_op.call(*any_op.args())]
+    assert [(out.shape, out.dtype) for out in found] == [
+        ((0, *out.shape), out.dtype) for out in any_op.call(*any_op.args())
+    ]
 
 
 def test_gradients_of_an_empty_batch(op):
