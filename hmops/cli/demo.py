@@ -1,0 +1,79 @@
+"""`hmops demo`."""
+
+import argparse
+import os
+import shutil
+import statistics
+import time
+from pathlib import Path
+
+import torch
+
+from hmops.cli import UsageError
+from hmops.core import observers
+from hmops.demo import training
+from hmops.demo.model import CONTEXT, LanguageModel
+
+_REPORTS = 12
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--text", type=Path, metavar="FILE", help="what to train on (default: Python's own help texts)")
+    parser.add_argument("--steps", type=int, default=360, help="training steps (default: %(default)s)")
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.steps < 1:
+        raise UsageError(f"--steps is {args.steps}, expected at least 1")
+    text = _read(args.text) if args.text else _python_help()
+    corpus = torch.frombuffer(bytearray(text), dtype=torch.uint8)
+    torch.manual_seed(0)
+    model = LanguageModel()
+    size = sum(parameter.numel() for parameter in model.parameters())
+    print(f"Training {size:,} parameters on {len(text):,} bytes of {args.text or 'Python help texts'}.")
+
+    served: dict[str, set[str]] = {}
+    with observers.observe(lambda call: served.setdefault(call.primitive.name, set()).add(call.backend)):
+        _train(model, corpus, args.steps)
+        print("\nPer-sample gradient norms, by vmap(grad):")
+        texts = training.sample(corpus, 4)
+        for row, norm in zip(texts.tolist(), training.per_sample_gradient_norms(model, texts), strict=True):
+            print(f"  {norm:6.2f}  {bytes(row).decode(errors='replace')!a}")
+
+    print("\nThe backend that each op ran on:")
+    for name, backends in sorted(served.items()):
+        print(f"  {name:36}{', '.join(sorted(backends))}")
+    return 0
+
+
+def _train(model: LanguageModel, corpus: torch.Tensor, steps: int) -> None:
+    # Inductor needs a C++ compiler, which someone who installed a wheel may not have.
+    compiler = "inductor" if shutil.which(os.environ.get("CXX", "g++")) else "aot_eager"
+    print(f"Compiling with torch.compile(fullgraph=True, backend={compiler!r}) ...", flush=True)
+    print(f"\n{'step':>9}  {'language loss':>13}  {'indexer loss':>12}  {'seconds':>7}", flush=True)
+    start, recent = time.perf_counter(), []
+    for step, losses in enumerate(training.train(model, corpus, steps, compiler), 1):
+        recent.append(losses)
+        if step in (1, steps) or step % max(1, steps // _REPORTS) == 0:
+            language, indexer = map(statistics.fmean, zip(*recent, strict=True))
+            shown = f"{indexer:.4f}" if step - 1 >= training.INDEXER_START * steps else "waits"
+            print(
+                f"{f'{step}/{steps}':>9}  {language:13.4f}  {shown:>12}  {time.perf_counter() - start:7.1f}", flush=True
+            )
+            recent.clear()
+
+
+def _read(path: Path) -> bytes:
+    try:
+        text = path.read_bytes()
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+    if len(text) <= CONTEXT:
+        raise UsageError(f"{path} has {len(text)} bytes, expected at least {CONTEXT + 1}")
+    return text
+
+
+def _python_help() -> bytes:
+    from pydoc_data.topics import topics
+
+    return "\n".join(topics.values()).encode()
