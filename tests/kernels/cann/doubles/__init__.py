@@ -42,7 +42,7 @@ def installed(chip, omni=False, device="cpu", adapt=lambda name, op: op):
         adapted = {name: adapt(name, op) for name, op in ops.items()}
         return {name: functools.partial(logged, name, op) for name, op in adapted.items() if op is not None}
 
-    npu = SimpleNamespace(get_device_name=lambda: DEVICE_NAMES.get(chip, chip))
+    npu = SimpleNamespace(get_device_name=lambda: DEVICE_NAMES.get(chip, chip), is_available=lambda: device != "cpu")
     with ExitStack() as stack:
         stack.enter_context(package("torch_npu", npu=npu, **exported(torch_npu_ops(chip))))
         stack.enter_context(package("omni_training_custom_ops", present=omni))

@@ -57,9 +57,9 @@ class Indexer(Family):
         weights,
         softmax_max,
         softmax_sum,
-        max_index,
-        sum_index,
-        scale,
+        softmax_max_index,
+        softmax_sum_index,
+        scale_value,
         *,
         query_rope=None,
         key_rope=None,
@@ -72,7 +72,7 @@ class Indexer(Family):
         for main, rope, tokens in ((query, query_rope, queries), (key, key_rope, keys)):
             expect("query or key", main, (tokens, heads, 128), dtype)
             expect("a rope", rope, (tokens, heads, 64), dtype)
-        for attention, indexer in ((softmax_max, max_index), (softmax_sum, sum_index)):
+        for attention, indexer in ((softmax_max, softmax_max_index), (softmax_sum, softmax_sum_index)):
             expect("attention's statistic", attention, (heads, queries, 1), torch.float32)
             expect("the indexer's statistic", indexer, (1, queries), torch.float32)
         if query_rope is not None:
@@ -81,10 +81,10 @@ class Indexer(Family):
         d_query, d_key, d_weights = (unwritten(t.shape, t.dtype) for t in (query_index, key_index, weights))
         loss = torch.zeros(1)
         for q, k, hidden in documents(queries, keys, **layout):
-            logits = query[q].float().transpose(0, 1) @ key[k].float().permute(1, 2, 0) * scale
+            logits = query[q].float().transpose(0, 1) @ key[k].float().permute(1, 2, 0) * scale_value
             p = ((logits.masked_fill(hidden, -torch.inf) - softmax_max[:, q]).exp() / softmax_sum[:, q]).sum(0) / heads
             scores, terms = index_scores(query_index[q], key_index[k], weights[q], hidden)
-            y = (scores - max_index[0, q, None]).exp() / sum_index[0, q, None]
+            y = (scores - softmax_max_index[0, q, None]).exp() / softmax_sum_index[0, q, None]
             loss += (p * (p.clamp(min=LOG_FLOOR).log() - y.clamp(min=LOG_FLOOR).log())).sum()
             d_weights[q] = (terms * (y - p)).sum(2).T
             d_terms = ((y - p) * weights[q].T[..., None] * (terms > 0)).to(dtype).float()  # narrowed for the matmuls

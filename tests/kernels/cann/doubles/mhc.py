@@ -46,9 +46,9 @@ class Mhc(Family):
         x,
         phi,
         alpha,
-        d_in,
-        d_post,
-        d_res,
+        grad_h_in,
+        grad_h_post,
+        grad_h_res,
         inv_rms,
         h_mix,
         h_pre,
@@ -59,23 +59,29 @@ class Mhc(Family):
         grad_x_post=None,
     ):
         tokens, n, width = self.check_projection(x, phi, alpha, gamma, 64)
-        expect("grad_h_in", d_in, (*tokens, width), x.dtype)
+        expect("grad_h_in", grad_h_in, (*tokens, width), x.dtype)
         expect("grad_x_post", grad_x_post, x.shape, x.dtype)
-        for tensor, axes in ((d_post, [n]), (d_res, [n, n]), (inv_rms, []), (h_mix, [len(phi)]), (h_pre, [n])):
+        for tensor, axes in (
+            (grad_h_post, [n]),
+            (grad_h_res, [n, n]),
+            (inv_rms, []),
+            (h_mix, [len(phi)]),
+            (h_pre, [n]),
+        ):
             expect("a cotangent or cache", tensor, (*tokens, *axes), F32)
         expect("h_post", h_post, h_pre.shape, F32)
 
         streams, r = x.float(), inv_rms[..., None]
         sigma = h_pre - hc_eps
-        d_pre = torch.einsum("...d,...id->...i", d_in.float(), streams) * sigma * (1 - sigma)
-        d_bias = torch.cat([d_pre, d_post * h_post * (1 - h_post / 2), d_res.flatten(-2)], -1)
+        d_pre = torch.einsum("...d,...id->...i", grad_h_in.float(), streams) * sigma * (1 - sigma)
+        d_bias = torch.cat([d_pre, grad_h_post * h_post * (1 - h_post / 2), grad_h_res.flatten(-2)], -1)
         branch = torch.tensor([0] * n + [1] * n + [2] * n * n)
         d_alpha = torch.zeros(3).index_add(0, branch, (d_bias * h_mix * r).flatten(0, -2).sum(0))
         d_w = d_bias * alpha[branch]
         d_scaled = ((d_w * r) @ phi).view(x.shape)
         scale = 1 if gamma is None else gamma
         d_mean_square = -0.5 * (d_w * h_mix).sum(-1) * inv_rms**3
-        d_x = d_scaled * scale + h_pre[..., None] * d_in[..., None, :]
+        d_x = d_scaled * scale + h_pre[..., None] * grad_h_in[..., None, :]
         d_x += d_mean_square[..., None, None] * 2 * streams / (n * width) + (0 if grad_x_post is None else grad_x_post)
         d_phi = (d_w * r).flatten(0, -2).T @ (streams * scale).reshape(-1, n * width)
         d_gamma = unwritten((n, width)) if gamma is None else (d_scaled * streams).flatten(0, -3).sum(0)

@@ -42,7 +42,8 @@ class Moe(Family):
         rows, factors = self.routing(permuted_tokens, sorted_indices, probs)
         return (permuted_tokens[rows] * factors[..., None]).sum(1).to(permuted_tokens.dtype)
 
-    def npu_moe_token_unpermute_grad(self, permuted_tokens, grad, sorted_indices, probs=None):
+    def npu_moe_token_unpermute_grad(self, permuted_tokens, grad_unpermuted_tokens, sorted_indices, probs=None):
+        grad = grad_unpermuted_tokens
         rows, factors = self.routing(permuted_tokens, sorted_indices, probs)
         expect("grad_unpermuted_tokens", grad, (len(rows), permuted_tokens.shape[1]), permuted_tokens.dtype)
         d_permuted = unwritten(permuted_tokens.shape, grad.dtype)

@@ -1,0 +1,102 @@
+"""`hmops check`: every available backend against the float64 reference, as a Markdown table for a bug report."""
+
+import argparse
+from collections.abc import Sequence
+
+import torch
+
+from hmops.cli import UsageError, info
+from hmops.cli.check_cases import CASES, TOKENS
+from hmops.core import backends
+from hmops.testing import Comparison, compare_backends
+from hmops.testing._catalogue import RECORDS, Record
+
+_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", choices=info.DEVICE_TYPES, help="by default the first of these that is present")
+
+
+def run(args: argparse.Namespace) -> int:
+    device_type = args.device or next(name for name in info.DEVICE_TYPES if not info.absence(name))
+    if reason := info.absence(device_type):
+        raise UsageError(f"--device {device_type}: {reason.splitlines()[0]}")
+    device = torch.device(device_type)
+    print("```", *info.software(), *info.hardware(device), "```", "", sep="\n")
+
+    names = _backends_to_check(device)
+    records = sorted((*RECORDS, *CASES), key=lambda record: record.name)
+    report = _Report(max(len(record.name) for record in records))
+    report.begin()
+    for record in records:
+        columns = [_compare(record, dtype, device, names) for dtype in _DTYPES.values()]
+        for comparisons in zip(*columns, strict=True):
+            report.add(record, comparisons)
+    report.end()
+    if names == [backends.REFERENCE]:
+        print(f"No kernel was checked: only the reference is available on {device_type}.")
+    return 1 if report.failures else 0
+
+
+def _backends_to_check(device: torch.device) -> list[str]:
+    available = [name for name, reason in info.backend_states(device).items() if reason is None]
+    mixes_backends = len(set(available) & set(backends.ORDER[device.type])) > 1
+    return [*available, backends.AUTO] if mixes_backends else available
+
+
+def _compare(record: Record, dtype: torch.dtype, device: torch.device, names: Sequence[str]) -> list[Comparison]:
+    try:
+        operands = record.args(dtype, device, TOKENS)
+        for operand in operands[: record.differentiable]:
+            operand.requires_grad_()
+        return compare_backends(record.call, operands, backends=names)
+    except Exception as error:  # after a kernel's fault, a device may refuse even to make the operands
+        return [Comparison(name, exception=error) for name in names]
+
+
+class _Report:
+    """Rows are printed as they come, so that a kernel that ends the process leaves the earlier ones."""
+
+    def __init__(self, name_width: int) -> None:
+        self.widths = name_width, 9, *[22] * len(_DTYPES)
+        self.failures: list[str] = []
+        self.reasons: dict[str, int] = {}
+        self.agreed = self.declined = 0
+
+    def begin(self) -> None:
+        print("Each cell is the share of the tolerance that is used, forward / backward.\n")
+        self._print_row("call", "backend", *_DTYPES)
+        self._print_row(*("-" * width for width in self.widths))
+
+    def add(self, record: Record, comparisons: Sequence[Comparison]) -> None:
+        for dtype, comparison in zip(_DTYPES, comparisons, strict=True):
+            if comparison.failed:
+                self.failures.append(f"{record.name} in {dtype}: {' '.join(str(comparison).split())}")
+            elif comparison.declined is not None:
+                self.declined += 1
+            else:
+                self.agreed += 1
+        self._print_row(record.name, comparisons[0].backend, *(self._cell(record, found) for found in comparisons))
+
+    def end(self) -> None:
+        if self.reasons:
+            print("\nDeclined:\n", *(f"{number}. {reason}" for reason, number in self.reasons.items()), sep="\n")
+        if self.failures:
+            print("\nFailed:\n", *(f"- {failure}" for failure in self.failures), sep="\n")
+        print(f"\n{self.agreed} agreed, {self.declined} declined, {len(self.failures)} failed.")
+
+    def _cell(self, record: Record, comparison: Comparison) -> str:
+        if comparison.exception is not None:
+            return "ERROR"
+        parts = []
+        for backward in (False, True) if record.differentiable else (False,):
+            if ratios := [found.ratio for found in comparison.deviations if found.is_gradient == backward]:
+                parts.append(f"{max(ratios):.0%}" if max(ratios) <= 1 else "WRONG")
+        if comparison.declined is not None:
+            reason = comparison.declined.replace(f"the forced backend {comparison.backend!r}", comparison.backend)
+            parts.append(f"declined ({self.reasons.setdefault(reason, len(self.reasons) + 1)})")
+        return " / ".join(parts)
+
+    def _print_row(self, *cells: str) -> None:
+        print("|", " | ".join(map(str.ljust, cells, self.widths)), "|", flush=True)

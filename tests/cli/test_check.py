@@ -1,0 +1,108 @@
+import re
+
+import pytest
+import torch
+
+from hmops.cli import check, info, main
+from hmops.core import backends
+from tests.kernels.cann.calls import NAMED
+from tests.kernels.cann.doubles import installed
+
+
+@pytest.fixture
+def run(capsys, monkeypatch):
+    """`hmops check` on some backends and calls: its status, its table by (call, backend), and all that it printed."""
+
+    def run(only_backends, *names):
+        states = info.backend_states
+        monkeypatch.setattr(
+            info, "backend_states", lambda device: {name: states(device)[name] for name in only_backends}
+        )
+        if names:
+            monkeypatch.setattr(check, "RECORDS", ())
+            monkeypatch.setattr(check, "CASES", [NAMED[name] for name in names])
+        status = main(["check", "--device", "cpu"])
+        text = capsys.readouterr().out
+        rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in text.splitlines() if line.startswith("|")]
+        return status, {(call, backend): cells for call, backend, *cells in rows[2:]}, text
+
+    return run
+
+
+def replacing(target, replacement):
+    return lambda name, op: replacement(op) if name == target else op
+
+
+def test_every_call_is_checked_on_every_backend(run):
+    with installed("A2", omni=True):
+        status, table, text = run(["cann", "reference"])
+    assert status == 0
+    assert set(table) == {(name, backend) for name in NAMED for backend in ("cann", "reference")}
+    assert all(re.fullmatch(r"\d+% / \d+%", cell) for cell in table["grouped_matmul", "cann"])
+    assert f"torch {torch.__version__}" in text
+    number = re.fullmatch(r"declined \((\d+)\)", table["mhc_pre", "cann"][1])[1]
+    assert f"\n{number}. mhc_pre: cann needs n in 4, 6, 8, not 3\n" in text
+    assert text.endswith("declined, 0 failed.\n")
+
+
+@pytest.mark.parametrize(("op", "cell"), [("npu_swiglu", r"WRONG / \d+%"), ("npu_swiglu_backward", r"\d+% / WRONG")])
+def test_a_wrong_kernel_fails_the_check(run, op, cell):
+    with installed("A2", adapt=replacing(op, lambda right: lambda *args: right(*args) * 1.25)):
+        status, table, text = run(["cann"], "swiglu-no-limit")
+    assert status == 1
+    assert all(re.fullmatch(cell, found) for found in table["swiglu-no-limit", "cann"])
+    assert re.search(r"- swiglu-no-limit in bfloat16: backend cann: .* expected", text)
+    assert text.endswith("0 agreed, 0 declined, 3 failed.\n")
+
+
+def test_a_kernel_that_raises_does_not_end_the_check(run):
+    def fault(*args):
+        raise RuntimeError("aicore exception,\nerror code 507015")
+
+    with installed("A2", adapt=replacing("npu_moe_token_permute", lambda _: fault)):
+        status, table, text = run(["cann"], "moe_token_permute", "swiglu-no-limit")
+    assert status == 1
+    assert table["moe_token_permute", "cann"] == ["ERROR"] * 3
+    assert "raised RuntimeError: aicore exception, error code 507015" in text
+    assert text.endswith("3 agreed, 0 declined, 3 failed.\n")
+
+
+def test_a_device_that_makes_no_operands_fails_the_check(run, monkeypatch):
+    monkeypatch.setattr(check.Record, "args", lambda *args: torch.empty(-1))
+    status, table, _ = run(["reference"], "swiglu")
+    assert (status, table) == (1, {("swiglu", "reference"): ["ERROR"] * 3})
+
+
+def test_it_would_show_a_sinkhorn_that_saves_what_the_manual_says(run):
+    def with_eps(sinkhorn):
+        def saving_eps(x, *, eps, num_iters, out_flag):
+            y, norms, sums = sinkhorn(x, eps=eps, num_iters=num_iters, out_flag=1)
+            norms.view(2 * num_iters, -1)[0] += eps
+            return y, norms, sums
+
+        return saving_eps
+
+    with installed("950", adapt=replacing("npu_mhc_sinkhorn", with_eps)):
+        _, table, _ = run(["cann"], "sinkhorn-vanishing-column")
+    assert table["sinkhorn-vanishing-column", "cann"][0].endswith("/ WRONG")
+
+
+@pytest.mark.filterwarnings("ignore:.*falls back to the slow reference")
+def test_the_mixture_is_checked_where_a_device_has_several_backends(run, monkeypatch):
+    monkeypatch.setitem(backends.ORDER, "cpu", ("cann", "triton"))
+    monkeypatch.setattr(backends.load("triton"), "unavailable", lambda device: None)
+    monkeypatch.setattr(backends.load("triton"), "kernels", dict, raising=False)
+    with installed("A3"):
+        status, table, _ = run(["cann", "triton"], "sinkhorn")
+    assert status == 0
+    assert [backend for (_, backend), cells in table.items() if "%" in cells[0]] == ["auto"]
+
+
+def test_it_says_when_there_was_no_kernel_to_check(run):
+    assert run(["reference"], "swiglu")[2].endswith("No kernel was checked: only the reference is available on cpu.\n")
+
+
+def test_a_missing_device_is_a_one_line_error(capsys):
+    with installed("A2"):
+        assert main(["check", "--device", "npu"]) == 2
+    assert capsys.readouterr() == ("", "hmops check: --device npu: torch_npu finds no NPU\n")

@@ -1,0 +1,129 @@
+"""Each limit from both sides. Meta tensors make the large sizes free."""
+
+import pytest
+import torch
+
+import hmops
+from tests.kernels.cann.doubles import installed
+
+BF16, F32 = torch.bfloat16, torch.float32
+
+
+def empty(*shape, dtype=BF16):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def matmul(groups=2, rows=3, inner=4, columns=5):
+    return hmops.grouped_matmul(
+        empty(rows, inner), empty(groups, inner, columns), None, empty(groups, dtype=torch.int32)
+    )
+
+
+def outer(groups=2, rows=3, inner=4, columns=5):
+    return hmops.grouped_matmul(empty(rows, inner), empty(inner, columns), None, empty(groups, dtype=torch.int32), 2)
+
+
+def pre(n=4, width=64, dtype=BF16):
+    rows = n * n + 2 * n
+    return hmops.mhc_pre(empty(2, n * width, dtype=dtype), empty(rows, n * width), empty(3), empty(rows), n)
+
+
+def post(n=4, width=64, dtype=BF16):
+    return hmops.mhc_post(
+        empty(2, width, dtype=dtype), empty(2, n * width, dtype=dtype), empty(2, n), empty(2, n, n), n
+    )
+
+
+def sinkhorn(n=4, iterations=20, tokens=2):
+    return hmops.sinkhorn(empty(tokens, n, n), iterations)
+
+
+def lse(heads=8, width=128, keys=4, dtype=BF16):
+    q, k = empty(1, 4, heads, width, dtype=dtype), empty(1, keys, 1, width, dtype=dtype)
+    return hmops.dsa_dense_indexer_lse(q, k, empty(1, 4, heads), layout="BSND")
+
+
+def loss(heads=32, group=1, width=128, rope=64, dtype=BF16):
+    indexer = empty(1, 4, 8, 128), empty(1, 4, 1, 128), empty(1, 4, 8)
+    teacher = empty(1, 4, heads, width, dtype=dtype), empty(1, 4, heads // group, width, dtype=dtype)
+    attention, own = [empty(1, heads // group, 4, group, dtype=F32)] * 2, [empty(1, 1, 4, dtype=F32)] * 2
+    ropes = dict.fromkeys(("query_rope", "key_rope"), rope and empty(1, 4, 1, rope, dtype=dtype))
+    return hmops.dsa_dense_indexer_kl_loss(*indexer, *teacher, *attention, own, scale=1.0, layout="BSND", **ropes)
+
+
+def permute(tokens=2, top_k=1):
+    return hmops.moe_token_permute(empty(tokens, 8), empty(tokens, top_k, dtype=torch.int64))
+
+
+def unpermute(top_k=1):
+    return hmops.moe_token_unpermute(empty(top_k, 8), empty(top_k, dtype=torch.int32), empty(1, top_k))
+
+
+def swiglu(limit):
+    return hmops.swiglu(empty(2, 8), limit=limit)
+
+
+LIMITS = [
+    ("A2", matmul, "groups", 1024, 1025, "needs G up to 1024, not 1025"),
+    ("A2", matmul, "inner", 65535, 65536, "needs K up to 65535, not 65536"),
+    ("950", matmul, "columns", 65535, 65536, "needs N up to 65535, not 65536"),
+    ("A2", outer, "groups", 1024, 1025, "needs G up to 1024, not 1025"),
+    ("A2", outer, "rows", 65535, 65536, "needs M up to 65535, not 65536"),
+    ("A2", outer, "columns", 65535, 65536, "needs N up to 65535, not 65536"),
+    ("950", pre, "n", 8, 5, "needs n in 4, 6, 8, not 5"),
+    ("950", pre, "width", 16, 24, "needs D a multiple of 16, not 24"),
+    ("950", pre, "width", 16384, 16448, "needs D up to 16384, not 16448"),
+    ("950", pre, "dtype", torch.float16, F32, "needs x in bfloat16, float16, not float32"),
+    ("950", post, "n", 6, 2, "needs n in 4, 6, 8, not 2"),
+    ("950", post, "dtype", torch.float16, F32, "needs x in bfloat16, float16, not float32"),
+    ("A3", pre, "width", 16, 24, "needs D a multiple of 16, not 24"),
+    ("A3", pre, "width", 16368, 16384, "needs n·D up to 65535, not 65536"),
+    ("A3", post, "width", 16368, 16384, "needs n·D up to 65535, not 65536"),
+    ("A3", sinkhorn, "n", 6, 16, "needs n in 4, 6, 8, not 16"),
+    ("950", sinkhorn, "iterations", 100, 101, "needs sinkhorn_iters up to 100, not 101"),
+    ("950", sinkhorn, "tokens", 65536, 65537, "needs tokens up to 65536, not 65537"),
+    ("A2", lse, "heads", 64, 4, "needs Hi in 8, 16, 32, 64, not 4"),
+    ("A2", lse, "width", 128, 64, "needs Di = 128, not 64"),
+    ("A2", lse, "keys", 131072, 131073, "needs keys up to 131072, not 131073"),
+    ("A2", lse, "dtype", torch.float16, F32, "needs index_query in bfloat16, float16, not float32"),
+    ("A3", loss, "heads", 128, 16, "needs N in 32, 64, 128, not 16"),
+    ("A3", loss, "group", 1, 2, "needs Nkv = N = 32, not 16"),
+    ("A3", loss, "width", 128, 192, "needs D = 128, not 192"),
+    ("A3", loss, "rope", None, 32, "needs Dr = 64, not 32"),
+    ("A3", loss, "dtype", BF16, torch.float16, "needs query's dtype = bfloat16, not float16"),
+    ("A2", permute, "top_k", 512, 513, "needs K up to 512, not 513"),
+    ("950", permute, "tokens", 2**24 - 2, 2**24 - 1, "needs T·K up to 16777214, not 16777215"),
+    ("A3", unpermute, "top_k", 512, 513, "needs K up to 512, not 513"),
+    ("A2", swiglu, "limit", 7.0, 1.1, "needs a limit that x's dtype holds exactly, not 1.1"),
+]
+
+
+def reasons(chip, call, omni=True, **options):
+    """Why cann would decline the first primitive and, if there is one, its backward."""
+    with installed(chip, omni, device="meta"), hmops.backend("cann"):
+        explanation = hmops.explain(call, **options)
+    return [choice.declined.get("cann") for choice in (explanation.forward[0], *explanation.backward[:1])]
+
+
+@pytest.mark.parametrize(("chip", "call", "option", "inside", "outside", "reason"), LIMITS)
+def test_limit(chip, call, option, inside, outside, reason):
+    assert reasons(chip, call, **{option: inside})[0] is None
+    forward, *backward = reasons(chip, call, **{option: outside})
+    assert forward == reason
+    assert all(backward)
+
+
+def test_the_950s_backward_needs_a_coarser_width_than_its_forward():
+    assert reasons("950", pre, width=48) == [None, "needs D a multiple of 64, not 48"]
+    assert reasons("A2", pre, width=48) == [None, None]
+
+
+def test_what_is_not_limited():
+    assert reasons("A2", matmul, rows=2**20) == reasons("A2", outer, inner=2**20) == [None]
+    assert reasons("950", post, width=20001) == reasons("950", permute, top_k=513) == [None, None]
+
+
+def test_ops_that_a_chip_lacks():
+    assert reasons("950", loss) == ["needs a chip in A2, A3, not 950"] * 2
+    for call in (pre, sinkhorn, post):
+        assert reasons("A2", call, omni=False) == ["needs omni_training_custom_ops, which is not installed"] * 2
