@@ -60,7 +60,7 @@ def _examine(capture: diagnostics.Capture, args: argparse.Namespace) -> bool:
     print(f"{capture}\n{_LEGEND}")
     agrees = True
     if args.replay:
-        agrees = _replay(capture, args, finding and finding.call)
+        agrees = _replay(capture, args, finding.call if finding else None)
     else:
         for call in capture.calls:
             print(f"\n{call}\n{table(call.summaries())}")

@@ -65,11 +65,13 @@ def encode_layout(layout: Layout) -> dict[str, Any]:
 def decode_layout(entry: dict[str, Any]) -> Layout:
     layout = Layout(
         _decode_dtype(field(entry, "dtype", str)),
-        *(_counts(field(entry, key, list)) for key in ("shape", "strides", "row_axes")),
+        shape=_counts(field(entry, "shape", list)),
+        strides=_counts(field(entry, "strides", list)),
+        row_axes=_counts(field(entry, "row_axes", list)),
         padding=tuple((start, stop) for start, stop in map(_counts, field(entry, "padding", list))),
         may_mask=field(entry, "may_mask", bool),
         stored=field(entry, "stored", bool),
-    )  # type: ignore[misc]
+    )
     if list(layout.row_axes) != sorted(set(layout.row_axes) & set(range(len(layout.shape)))):
         raise ValueError(f"row_axes is {list(layout.row_axes)}, expected rising axes of {list(layout.shape)}")
     return layout
