@@ -8,6 +8,24 @@ from hmops.kernels.cpu.extension import native
 from hmops.kernels.interface import Kernel
 
 
+def permute(tokens: Tensor, indices: Tensor, out: Any) -> None:
+    native.moe_token_permute(tokens, indices, *out)
+
+
+def permute_backward(d_permuted: Tensor, sorted_indices: Tensor, out: Any) -> None:
+    native.moe_token_permute_backward(d_permuted, sorted_indices, *out)
+
+
+def unpermute(permuted_tokens: Tensor, sorted_indices: Tensor, probs: Tensor | None, out: Any) -> None:
+    native.moe_token_unpermute(permuted_tokens, sorted_indices.cpu(), probs, *out)
+
+
+def unpermute_backward(
+    d_y: Tensor, permuted_tokens: Tensor, sorted_indices: Tensor, probs: Tensor | None, out: Any
+) -> None:
+    native.moe_token_unpermute_backward(d_y, permuted_tokens, sorted_indices.cpu(), probs, *out)
+
+
 def swiglu(x: Tensor, limit: float | None, out: Any) -> None:
     native.swiglu(x, limit, *out)
 
@@ -16,4 +34,11 @@ def swiglu_backward(d_y: Tensor, x: Tensor, limit: float | None, out: Any) -> No
     native.swiglu_backward(d_y, x, limit, *out)
 
 
-KERNELS = {run.__name__: Kernel(run) for run in (swiglu, swiglu_backward)}
+KERNELS = {
+    "moe_token_permute": Kernel(permute),
+    "moe_token_permute_backward": Kernel(permute_backward),
+    "moe_token_unpermute": Kernel(unpermute),
+    "moe_token_unpermute_backward": Kernel(unpermute_backward),
+    "swiglu": Kernel(swiglu),
+    "swiglu_backward": Kernel(swiglu_backward),
+}

@@ -34,4 +34,12 @@ class Buffer {
   std::unique_ptr<T, Free> data_;
 };
 
+// A matrix whose rows are consecutive elements: the tensor itself if they are, else a copy.
+struct DenseRows : Tensor {
+  DenseRows(const Tensor& source);
+
+ private:
+  Buffer<char> copy_;
+};
+
 }  // namespace hmops

@@ -1,7 +1,7 @@
 // HMOPS_EXPORT(function) makes a kernel callable from Python as `native.function`, with the GIL released.
 //
-// It returns void. Its parameters are positional, each a Tensor or an Output (None allowed), an Index, a bool, a float,
-// a double, a std::optional<float> or a std::string.
+// It returns void. Its parameters are positional, each a Tensor, DenseRows or an Output (None allowed), an Index, a
+// bool, a float, a double, a std::optional<float> or a std::string.
 #pragma once
 
 #include <optional>
@@ -9,7 +9,7 @@
 #include <tuple>
 #include <type_traits>
 
-#include "runtime/tensor.h"
+#include "runtime/buffer.h"
 
 namespace hmops {
 
@@ -30,6 +30,10 @@ class Call {
   ~Call() = default;
 };
 
+// DenseRows may have to copy, which can wait until the GIL is released.
+template <class T>
+using AsRead = std::conditional_t<std::is_same_v<T, DenseRows>, Tensor, T>;
+
 // A link in the list of kernels, which fills as the module loads.
 struct Export {
   static inline const Export* first = nullptr;
@@ -38,7 +42,7 @@ struct Export {
   Export(const char* name, void (*kernel)(Parameters...))
       : name(name), arity(sizeof...(Parameters)), kernel(reinterpret_cast<void (*)()>(kernel)), next(first) {
     invoke = [](void (*erased)(), Call& call) {
-      std::tuple<std::decay_t<Parameters>...> values;
+      std::tuple<AsRead<std::decay_t<Parameters>>...> values;
       std::apply([&](auto&... value) { (call.read(value), ...); }, values);
       call.release_gil();
       std::apply(reinterpret_cast<void (*)(Parameters...)>(erased), values);

@@ -145,7 +145,8 @@ PyObject* call_kernel(PyObject* capsule, PyObject* const* args, Py_ssize_t count
   });
 }
 
-PyModuleDef definition = {PyModuleDef_HEAD_INIT, HMOPS_MODULE, nullptr, -1, nullptr, nullptr, nullptr, nullptr, nullptr};
+PyModuleDef definition = {
+    PyModuleDef_HEAD_INIT, HMOPS_MODULE, nullptr, -1, nullptr, nullptr, nullptr, nullptr, nullptr};
 
 PyObject* create_module() {
   import_torch();

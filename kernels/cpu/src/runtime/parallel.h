@@ -22,7 +22,8 @@ void run_workers(int workers, void (*call)(const void* body, int worker), const 
 // Calls body(worker) once for each worker, and rethrows what any of them threw. Workers must not wait for each other.
 template <class Body>
 void parallel(int workers, const Body& body) {
-  run_workers(workers, [](const void* erased, int worker) { (*static_cast<const Body*>(erased))(worker); }, &body);
+  run_workers(
+      workers, [](const void* erased, int worker) { (*static_cast<const Body*>(erased))(worker); }, &body);
 }
 
 struct Range {
@@ -37,12 +38,22 @@ inline Range share(Index count, int worker, int workers, Index unit = 1) {
 
 // Calls body(begin, end) on even shares of [0, count). An item takes about `cost` scalar operations.
 template <class Body>
-void parallel_for(Index count, double cost, const Body& body, Index unit = 1) {
+void parallel_for(Index count, double cost, Index unit, const Body& body) {
   const int workers = workers_for(ceil_div(count, unit), count * cost);
   parallel(workers, [&](int worker) {
     const Range range = share(count, worker, workers, unit);
     body(range.begin, range.end);
   });
+}
+template <class Body>
+void parallel_for(Index count, double cost, const Body& body) {
+  parallel_for(count, cost, 1, body);
+}
+
+// Calls body(first, count) on consecutive pieces of [begin, end), each of `size` but the last.
+template <class Body>
+HMOPS_INLINE void for_pieces(Index begin, Index end, Index size, const Body& body) {
+  for (Index first = begin; first < end; first += size) body(first, std::min(size, end - first));
 }
 
 // Hands out uneven tasks in order: `for (Index task; queue.pop(task);)` in each worker. Which worker gets a task

@@ -70,6 +70,42 @@ void narrow(const float* source, Index count, const Tensor& target, Index offset
   });
 }
 
+void widen_rows(const Tensor& source, Index begin, Index end, float* target) {
+  const Index height = source.size[1], width = source.size[2], items = height * width;
+  const bool is_flat = width == 1 || source.stride[1] == width * source.stride[2];
+  const Index step = source.stride[items == 1 ? 0 : width == 1 ? 1 : 2];
+  if (is_flat && source.stride[0] == items * step) {
+    return widen(source, source.offset(begin), step, (end - begin) * items, target);
+  }
+  const Index run = is_flat ? items : width;
+  for (Index row = begin; row < end; ++row) {
+    for (Index i = 0; i < items / run; ++i, target += run) widen(source, source.offset(row, i), step, run, target);
+  }
+}
+
+DenseRows::DenseRows(const Tensor& source) : Tensor(source) {
+  if (!source || stride[1] == 1) return;
+  stride[1] = 1;
+  if (size[1] == 1) return;
+  const Index rows = source.stride[0] == 0 ? 1 : size[0];
+  copy_ = Buffer<char>(rows * size[1] * item_size(dtype));
+  data = copy_;
+  stride[0] = rows == 1 ? 0 : size[1];
+  dispatch(dtype, [&](auto type) {
+    using T = decltype(type);
+    constexpr Index kTile = 32;  // squares, so that a transposed source is read by whole cache lines
+    parallel_for(rows, size[1], kTile, [&](Index begin, Index end) {
+      for_pieces(begin, end, kTile, [&](Index top, Index height) {
+        for_pieces(0, size[1], kTile, [&](Index left, Index width) {
+          for (Index row = top; row < top + height; ++row) {
+            for (Index i = left; i < left + width; ++i) *at<T>(row, i) = *source.at<T>(row, i);
+          }
+        });
+      });
+    });
+  });
+}
+
 std::vector<Index> integers(const Tensor& source) {
   std::vector<Index> values;
   values.reserve(source.numel());

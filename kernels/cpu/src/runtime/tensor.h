@@ -44,8 +44,13 @@ struct Tensor {
   T* at(Index i = 0, Index j = 0, Index k = 0, Index l = 0) const {
     return static_cast<T*>(data) + offset(i, j, k, l);
   }
+  void* address(Index i, Index j = 0) const { return static_cast<char*>(data) + offset(i, j) * item_size(dtype); }
   Index integer(Index i, Index j = 0) const { return dtype == DType::Int32 ? *at<int32_t>(i, j) : *at<int64_t>(i, j); }
 };
+
+inline Tensor float_matrix(float* data, Index rows, Index columns) {
+  return {data, DType::Float32, 2, {rows, columns, 1, 1, 1}, {columns, 1}};
+}
 
 // A fresh contiguous result. The binding asks for huge pages on a large one, which saves most of its page faults.
 struct Output : Tensor {};
@@ -54,10 +59,14 @@ struct Output : Tensor {};
 template <class Body>
 void dispatch(DType dtype, Body&& body) {
   switch (dtype) {
-    case DType::Float32: return body(float{});
-    case DType::BFloat16: return body(BFloat16{});
-    case DType::Float16: return body(Float16{});
-    default: throw std::logic_error("expected a floating-point tensor");
+    case DType::Float32:
+      return body(float{});
+    case DType::BFloat16:
+      return body(BFloat16{});
+    case DType::Float16:
+      return body(Float16{});
+    default:
+      throw std::logic_error("expected a floating-point tensor");
   }
 }
 
@@ -73,6 +82,9 @@ inline const float* widened(const Tensor& source, Index offset, Index step, Inde
   widen(source, offset, step, count, spare);
   return spare;
 }
+
+// Copies rows [begin, end) of a tensor of up to three axes as contiguous float32.
+void widen_rows(const Tensor& source, Index begin, Index end, float* target);
 
 // An int32 or int64 vector or matrix, row by row.
 std::vector<Index> integers(const Tensor& source);

@@ -41,7 +41,7 @@ HMOPS_INLINE Vec sqrt(Vec x) { return _mm512_maskz_sqrt_ps(kAll, x); }
 HMOPS_INLINE Vec max(Vec a, Vec b) { return _mm512_maskz_max_ps(kAll, a, b); }
 HMOPS_INLINE Vec min(Vec a, Vec b) { return _mm512_maskz_min_ps(kAll, a, b); }
 HMOPS_INLINE uint32_t lane_bits(Mask mask) { return _mm512_movepi32_mask(__m512i(mask)); }
-HMOPS_INLINE Bits zero_extend(Halves x) { return Bits(_mm512_maskz_cvtepu16_epi32(kAll, __m256i(x))); }
+HMOPS_INLINE Vec from_bfloat16(Halves x) { return Vec(Bits(_mm512_maskz_cvtepu16_epi32(kAll, __m256i(x))) << 16); }
 HMOPS_INLINE Halves high_halves(Bits x) { return Halves(_mm512_maskz_cvtepi32_epi16(kAll, __m512i(x >> 16))); }
 HMOPS_INLINE Vec from_float16(Halves x) { return _mm512_maskz_cvtph_ps(kAll, __m256i(x)); }
 HMOPS_INLINE Halves to_float16(Vec x) { return Halves(_mm512_maskz_cvtps_ph(kAll, x, _MM_FROUND_TO_NEAREST_INT)); }
@@ -53,7 +53,11 @@ HMOPS_INLINE Vec sqrt(Vec x) { return _mm256_sqrt_ps(x); }
 HMOPS_INLINE Vec max(Vec a, Vec b) { return _mm256_max_ps(a, b); }
 HMOPS_INLINE Vec min(Vec a, Vec b) { return _mm256_min_ps(a, b); }
 HMOPS_INLINE uint32_t lane_bits(Mask mask) { return _mm256_movemask_ps(__m256(mask)); }
-HMOPS_INLINE Bits zero_extend(Halves x) { return Bits(_mm256_cvtepu16_epi32(__m128i(x))); }
+HMOPS_INLINE Vec from_bfloat16(Halves x) {
+  // One shuffle, where extending and shifting take two: the broadcast is part of the load.
+  const Bits bytes = 0x01008080u + 0x02020000u * Bits{0, 1, 2, 3, 4, 5, 6, 7};
+  return Vec(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(__m128i(x)), __m256i(bytes)));
+}
 HMOPS_INLINE Halves high_halves(Bits x) {
   const __m256i low = __m256i(x >> 16);
   return Halves(_mm_packus_epi32(_mm256_castsi256_si128(low), _mm256_extracti128_si256(low, 1)));
@@ -68,7 +72,7 @@ HMOPS_INLINE Vec sqrt(Vec x) { return vsqrtq_f32(x); }
 HMOPS_INLINE Vec max(Vec a, Vec b) { return a > b ? a : b; }
 HMOPS_INLINE Vec min(Vec a, Vec b) { return a < b ? a : b; }
 HMOPS_INLINE uint32_t lane_bits(Mask mask) { return vaddvq_u32(Bits(mask) & Bits{1, 2, 4, 8}); }
-HMOPS_INLINE Bits zero_extend(Halves x) { return vmovl_u16(x); }
+HMOPS_INLINE Vec from_bfloat16(Halves x) { return Vec(vshll_n_u16(x, 16)); }
 HMOPS_INLINE Halves high_halves(Bits x) { return vshrn_n_u32(x, 16); }
 HMOPS_INLINE Vec from_float16(Halves x) { return vcvt_f32_f16(vreinterpret_f16_u16(x)); }
 HMOPS_INLINE Halves to_float16(Vec x) { return vreinterpret_u16_f16(vcvt_f16_f32(x)); }
@@ -87,9 +91,9 @@ HMOPS_INLINE uint32_t lane_bits(Mask mask) {
   for (int lane = 0; lane < kLanes; ++lane) bits |= mask[lane] & (1 << lane);
   return bits;
 }
-HMOPS_INLINE Bits zero_extend(Halves x) { return __builtin_convertvector(x, Bits); }
+HMOPS_INLINE Vec from_bfloat16(Halves x) { return Vec(__builtin_convertvector(x, Bits) << 16); }
 HMOPS_INLINE Halves high_halves(Bits x) { return __builtin_convertvector(x >> 16, Halves); }
-HMOPS_INLINE Vec from_float16(Halves x) { return float16_value<Vec>(zero_extend(x)); }
+HMOPS_INLINE Vec from_float16(Halves x) { return float16_value<Vec>(__builtin_convertvector(x, Bits)); }
 HMOPS_INLINE Halves to_float16(Vec x) { return __builtin_convertvector(float16_bits<Bits>(x), Halves); }
 
 #endif

@@ -37,7 +37,8 @@ HMOPS_INLINE Vec exp(Vec x) {
 
 // log(2^exponent · (1 + f)), for 1 + f between √½ and √2.
 HMOPS_INLINE Vec log_reduced(Vec f, Vec exponent) {
-  const Vec rest = polynomial(f, -0.5f, 0.333333313f, -0.250008225f, 0.200012267f, -0.166233569f, 0.142017618f, -0.131601945f, 0.127615497f, -0.0763442963f);
+  const Vec rest = polynomial(f, -0.5f, 0.333333313f, -0.250008225f, 0.200012267f, -0.166233569f, 0.142017618f,
+                              -0.131601945f, 0.127615497f, -0.0763442963f);
   return fma(kLn2High, exponent, f + fma(f * f, rest, kLn2Low * exponent));
 }
 

@@ -30,9 +30,7 @@ typedef float UnalignedVec __attribute__((vector_size(4 * kLanes), aligned(4)));
 typedef uint16_t UnalignedHalves __attribute__((vector_size(2 * kLanes), aligned(2)));
 
 HMOPS_INLINE Vec load(const float* from) { return *reinterpret_cast<const UnalignedVec*>(from); }
-HMOPS_INLINE Vec load(const BFloat16* from) {
-  return Vec(zero_extend(*reinterpret_cast<const UnalignedHalves*>(from)) << 16);
-}
+HMOPS_INLINE Vec load(const BFloat16* from) { return from_bfloat16(*reinterpret_cast<const UnalignedHalves*>(from)); }
 HMOPS_INLINE Vec load(const Float16* from) { return from_float16(*reinterpret_cast<const UnalignedHalves*>(from)); }
 
 HMOPS_INLINE void store(float* to, Vec x) { *reinterpret_cast<UnalignedVec*>(to) = x; }
@@ -67,6 +65,14 @@ HMOPS_INLINE void store(T* to, Vec x, Whole) {
   store(to, x);
 }
 
+// Keeps the compiler from loading x afresh at each use, which makes a tile of sums wait for its loads.
+HMOPS_INLINE Vec in_register(Vec x) {
+#if defined(__x86_64__)
+  asm("" : "+v"(x));
+#endif
+  return x;
+}
+
 // x, with `fill` past the first `count` lanes.
 HMOPS_INLINE Vec padded(Vec x, int count, float fill) { return first_lanes(count) ? x : splat(fill); }
 HMOPS_INLINE Vec padded(Vec x, Whole, float) { return x; }
@@ -77,6 +83,13 @@ HMOPS_INLINE void for_vectors(int64_t count, Body&& body) {
   int64_t i = 0;
   for (; i + kLanes <= count; i += kLanes) body(i, Whole{});
   if (i < count) body(i, static_cast<int>(count - i));
+}
+
+// Calls body(0) to body(Count - 1) with no loop left, so that arrays indexed by them can stay in registers.
+template <int Count, class Body>
+HMOPS_INLINE void unrolled(Body&& body) {
+#pragma GCC unroll 32
+  for (int i = 0; i < Count; ++i) body(i);
 }
 
 // Shuffles. Lane i of the result is lane Pattern::source(i) of a, followed by b.
