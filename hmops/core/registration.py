@@ -1,7 +1,7 @@
 """Entering primitives into torch's dispatcher."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -10,6 +10,8 @@ from hmops.core.execution import executor
 from hmops.core.primitive import Primitive, registry
 from hmops.core.signature import Parameter, schema
 from hmops.core.torch_internals import OpOverload, hidden_from_dynamo
+
+_extensions: list[Callable[[Primitive], None]] = []
 
 
 @functools.cache
@@ -32,3 +34,12 @@ def register(primitive: Primitive, returns: Sequence[str]) -> None:
     if primitive.outputs:
         torch.library.register_vmap(op, vmap_rule(primitive, op), lib=lib)
     registry[primitive.qualname] = primitive
+    for extend in _extensions:
+        extend(primitive)
+
+
+def for_every_primitive(extend: Callable[[Primitive], None]) -> None:
+    """Call `extend` on each primitive that exists, and on each that is defined from now on."""
+    _extensions.append(extend)
+    for primitive in list(registry.values()):
+        extend(primitive)

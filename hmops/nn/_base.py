@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from hmops.core.checks import check_range
+from hmops.distributed._lazy import is_dtensor
 
 Device = torch.device | str | int | None
 
@@ -19,9 +20,13 @@ def check_sizes(module: str, **sizes: int) -> None:
         check_range(f"{module}: {name}", size, 1)
 
 
+def whole(tensor: Any) -> Tensor:
+    return tensor.full_tensor() if is_dtensor(tensor) else tensor
+
+
 def assign(parameter: Any, values: Tensor) -> None:
-    """`parameter.copy_(values)`, also after FSDP2 has made the parameter a DTensor."""
-    if hasattr(parameter, "device_mesh"):
+    """`parameter.copy_(values)`, also for a DTensor, such as FSDP2 makes of it."""
+    if is_dtensor(parameter):
         from torch.distributed.tensor import distribute_tensor
 
         values = distribute_tensor(values, parameter.device_mesh, parameter.placements, src_data_rank=None)

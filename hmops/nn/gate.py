@@ -5,7 +5,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from hmops.core.checks import INTEGERS, check_dtype, check_range, check_shape, check_tensor
-from hmops.nn._base import Device, Float32Buffers, check_sizes
+from hmops.distributed._lazy import is_dtensor
+from hmops.nn._base import Device, Float32Buffers, assign, check_sizes, whole
 from hmops.ops.experts import count_slots
 from hmops.ops.gate import SCORING_FUNCS, mega_gate
 
@@ -87,8 +88,13 @@ class MegaGate(Float32Buffers):
         check_shape("MegaGate.update_bias: expert_indices", expert_indices, "T", self.top_k)
         check_dtype("MegaGate.update_bias: expert_indices", expert_indices, *INTEGERS)
         check_range("MegaGate.update_bias: rate", rate, 0)
+        if group is not None and is_dtensor(expert_indices):
+            raise ValueError("MegaGate.update_bias: group is given, expected None for indices in a DTensor")
+        expert_indices = whole(expert_indices)
         biases = [self.bias] if self.bias_vl is None else [self.bias, self.bias_vl]
         if image_mask is not None and self.bias_vl is not None:
+            check_tensor("MegaGate.update_bias", "image_mask", image_mask)
+            image_mask = whole(image_mask)
             check_dtype("MegaGate.update_bias: image_mask", image_mask, torch.bool)
             check_shape("MegaGate.update_bias: image_mask, flattened,", image_mask.flatten(), len(expert_indices))
             expert_indices = expert_indices + self.num_experts * image_mask.reshape(-1, 1)
@@ -96,7 +102,8 @@ class MegaGate(Float32Buffers):
         if group is not None:
             dist.all_reduce(loads, group=group)
         for bias, load in zip(biases, loads.view(len(biases), -1), strict=True):
-            bias.add_((load.sum() - self.num_experts * load).sign(), alpha=rate)  # in integers, so a tie is exact
+            shortfall = load.sum() - self.num_experts * load  # in integers, so that a tie is exact
+            assign(bias, whole(bias).add(shortfall.sign(), alpha=rate))
 
     def extra_repr(self) -> str:
         names = "hidden_size", "num_experts", "top_k", "scoring_func", "routed_scaling_factor", "vision_enabled"

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hmops.core.checks import check_range
+from hmops.core.checks import check_range, check_tensor
 from hmops.nn._base import Device, assign, check_sizes
 from hmops.ops.mhc import MAX_STREAMS, mhc_head, mhc_post, mhc_pre
 
@@ -58,6 +58,15 @@ class _Projection(nn.Module):
         res = [_INITIAL_DIAGONAL * (i == j) for i in range(n) for j in range(n)]
         assign(beta, torch.tensor([*[pre] * n, *[0.0] * n, *res][: len(beta)], device=beta.device))
 
+    def _check_streams(self, x: Tensor) -> None:
+        """The op would blame phi, which the user never passed."""
+        check_tensor(type(self).__name__, "x", x)
+        if x.ndim == 0 or x.shape[-1] != self.num_stream * self.hidden_size:
+            raise ValueError(
+                f"{type(self).__name__}: x has shape {list(x.shape)}, expected "
+                f"[..., {self.num_stream * self.hidden_size}]. x.tile({self.num_stream}) makes streams of an embedding."
+            )
+
     def extra_repr(self) -> str:
         return f"hidden_size={self.hidden_size}, num_stream={self.num_stream}"
 
@@ -90,6 +99,7 @@ class HyperConnection(_Projection):
         self.block, self.sinkhorn_iters = block, sinkhorn_iters
 
     def forward(self, x: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+        self._check_streams(x)
         options = self.num_stream, self.sinkhorn_iters, self.norm_eps, self.hc_eps
         y, h_post, h_res, residual = mhc_pre(x, self.phi, self.branch_alpha, self.branch_beta, *options, self.gamma)
         result = self.block(y, *args, **kwargs)
@@ -117,5 +127,6 @@ class HyperHead(_Projection):
         super().__init__(1, hidden_size, num_stream, *options, device=device, dtype=dtype)
 
     def forward(self, x: Tensor) -> Tensor:
+        self._check_streams(x)
         options = self.num_stream, self.norm_eps, self.hc_eps
         return mhc_head(x, self.phi, self.branch_alpha, self.branch_beta, *options, self.gamma)

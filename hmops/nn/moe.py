@@ -1,11 +1,17 @@
 """A layer of SwiGLU experts as a module."""
 
+from typing import TYPE_CHECKING
+
 import torch
 from torch import Tensor, nn
 
-from hmops.core.checks import check_range
+from hmops.core.checks import check_range, check_tensor
+from hmops.distributed._lazy import is_dtensor
 from hmops.nn._base import Device, check_sizes
 from hmops.ops.experts import moe_experts
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
 
 
 class GroupedExperts(nn.Module):
@@ -33,6 +39,7 @@ class GroupedExperts(nn.Module):
             check_range("GroupedExperts: limit", limit, 0)
         self.hidden_size, self.intermediate_size, self.num_experts = hidden_size, intermediate_size, num_experts
         self.limit, self.initializer_range = limit, initializer_range
+        self.average_gradients = True
 
         def weight(rows: int, columns: int) -> nn.Parameter:
             return nn.Parameter(torch.empty(num_experts, rows, columns, device=device, dtype=dtype))
@@ -45,10 +52,40 @@ class GroupedExperts(nn.Module):
         for weight in (self.gate_up_proj, self.down_proj):
             nn.init.normal_(weight, std=self.initializer_range)
 
+    def shard(self, mesh: "DeviceMesh", *, average_gradients: bool = True) -> "GroupedExperts":
+        """Expert parallelism: keep one block of the experts on each rank of a 1-D mesh, with its first rank's values.
+
+        The weights become DTensors. Each rank then passes its own tokens, and all must call forward and backward
+        together. An expert's gradient is the mean over the ranks' losses, as FSDP2 and DDP make it for the rest of
+        the model, or without `average_gradients` the sum. Call it before `fully_shard` and before making an optimizer.
+        """
+        from torch.distributed.tensor import Shard, distribute_tensor
+
+        if mesh.ndim != 1:
+            raise ValueError(f'GroupedExperts.shard: mesh has {mesh.ndim} dimensions, expected one, such as mesh["ep"]')
+        if self.num_experts % mesh.size():
+            raise ValueError(
+                f"GroupedExperts.shard: mesh has {mesh.size()} ranks, expected a divisor of {self.num_experts} experts"
+            )
+        if is_dtensor(self.gate_up_proj):
+            raise ValueError("GroupedExperts.shard: the weights are DTensors already, expected plain tensors")
+        for name, weight in list(self.named_parameters(recurse=False)):
+            setattr(
+                self, name, nn.Parameter(distribute_tensor(weight.detach(), mesh, [Shard(0)]), weight.requires_grad)
+            )
+        self.average_gradients = average_gradients
+        return self
+
     def forward(self, hidden_states: Tensor, expert_indices: Tensor, routing_weights: Tensor) -> Tensor:
         """`hidden_states` [..., H] is T rows, and the others are [T, K], as a gate returns them. Returns [..., H]."""
-        weights = self.gate_up_proj.mT, self.down_proj.mT
-        return moe_experts(hidden_states, expert_indices, routing_weights, *weights, limit=self.limit)
+        inputs = hidden_states, expert_indices, routing_weights
+        if not is_dtensor(self.gate_up_proj):
+            return moe_experts(*inputs, self.gate_up_proj.mT, self.down_proj.mT, limit=self.limit)
+        from hmops.distributed._experts import distributed_experts
+
+        for name, value in zip(("hidden_states", "expert_indices", "routing_weights"), inputs, strict=True):
+            check_tensor("GroupedExperts", name, value)
+        return distributed_experts(*inputs, [self.gate_up_proj, self.down_proj], self.limit, self.average_gradients)
 
     def extra_repr(self) -> str:
         names = "hidden_size", "intermediate_size", "num_experts", "limit"

@@ -1,0 +1,10 @@
+"""DTensor rules for every op, and expert parallelism. Nothing here is called directly: see docs/distributed.md."""
+
+import importlib
+
+from hmops.distributed._lazy import when_imported
+
+# DTensor takes most of a second to import, and no rule is needed before someone has paid for that.
+when_imported("torch.distributed.tensor", lambda: importlib.import_module("hmops.distributed._dispatch"))
+
+__all__: list[str] = []

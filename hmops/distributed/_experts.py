@@ -1,0 +1,104 @@
+"""A layer of experts over a mesh: tokens travel to the ranks that hold their experts, and back."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+
+from hmops.core.checks import check_shape
+from hmops.ops.experts import count_slots, moe_experts, run_experts
+from hmops.ops.moe import moe_token_permute, moe_token_unpermute
+
+
+class _AllToAll(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, sent: list[int], received: list[int], group: dist.ProcessGroup) -> Tensor:
+        ctx.way_back = received, sent, group
+        result = rows.new_empty(sum(received), *rows.shape[1:])
+        dist.all_to_all_single(result, rows.contiguous(), received, sent, group)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, d_rows: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        return _AllToAll.apply(d_rows, *ctx.way_back), None, None, None
+
+
+class _ScaleGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, scale: float) -> Tensor:
+        ctx.scale = scale
+        return weight.view_as(weight)
+
+    @staticmethod
+    def backward(ctx: Any, d_weight: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+        return d_weight * ctx.scale, None
+
+
+@torch.compiler.disable  # how many rows arrive is known only after a collective
+def _exchange(rows: Tensor, counts: Tensor, weights: list[Tensor], limit: float | None, mesh: DeviceMesh) -> Tensor:
+    """Run `rows`, sorted with `counts[e]` for expert e, through experts that lie in equal blocks on `mesh`."""
+    group, ranks = mesh.get_group(), mesh.size()
+    arriving = torch.empty_like(counts)
+    dist.all_to_all_single(arriving, counts, group=group)
+    sent, received = torch.stack([counts, arriving]).view(2, ranks, -1).sum(-1).tolist()  # the one host sync
+
+    # Rows arrive by sender and then by expert. The matmuls want them by expert alone.
+    experts = torch.arange(len(counts), device=counts.device) % (len(counts) // ranks)
+    expert_of_row = experts.repeat_interleave(arriving, output_size=sum(received))
+    rows, order = moe_token_permute(_AllToAll.apply(rows, sent, received, group), expert_of_row.unsqueeze(-1))
+    rows = run_experts(rows, arriving.view(ranks, -1).sum(0), weights[0].mT, weights[1].mT, limit)
+    return _AllToAll.apply(moe_token_unpermute(rows, order), received, sent, group)
+
+
+def _expert_parallel(
+    tokens: Tensor, indices: Tensor, probs: Tensor, weights: list[Any], limit: float | None, gradient_scale: float
+) -> Tensor:
+    local = [weight.to_local() for weight in weights]
+    if gradient_scale != 1:
+        local = [_ScaleGradient.apply(weight, gradient_scale) for weight in local]
+    rows, order = moe_token_permute(tokens, indices)
+    rows = _exchange(rows, count_slots(indices, weights[0].shape[0]), local, limit, weights[0].device_mesh)
+    return moe_token_unpermute(rows, order, probs)
+
+
+def distributed_experts(
+    hidden_states: Tensor,
+    expert_indices: Tensor,
+    routing_weights: Tensor,
+    weights: list[Any],
+    limit: float | None,
+    average_gradients: bool,
+) -> Tensor:
+    """GroupedExperts' forward when its `weights`, gate_up_proj and down_proj, are DTensors."""
+    mesh = weights[0].device_mesh
+    check_shape("GroupedExperts: hidden_states", hidden_states, ..., weights[0].shape[-1])
+    tokens = hidden_states.unsqueeze(0) if hidden_states.ndim == 1 else hidden_states.flatten(0, -2)
+    check_shape("GroupedExperts: expert_indices", expert_indices, tokens.shape[0], "K")
+    check_shape("GroupedExperts: routing_weights", routing_weights, *expert_indices.shape)
+    inputs: list[Any] = [tokens, expert_indices, routing_weights]
+    by_expert = all(weight.placements == (Shard(0),) and len(weight) % mesh.size() == 0 for weight in weights)
+
+    if by_expert and not any(isinstance(value, DTensor) for value in inputs):
+        scale = 1 / mesh.size() if average_gradients else 1
+        return _expert_parallel(tokens, expert_indices, routing_weights, weights, limit, scale).view_as(hidden_states)
+    if not all(isinstance(value, DTensor) and value.device_mesh == mesh for value in inputs):
+        raise TypeError(
+            f"GroupedExperts: the weights are DTensors on {mesh}, expected all three inputs to be too. "
+            "After shard(), all three may be plain instead."
+        )
+
+    # DTensors describe one model with one loss, so nothing is averaged.
+    by_token = [p if getattr(p, "dim", None) == 0 else Shard(0) for p in inputs[0].placements]
+    x, indices, probs = (value.redistribute(mesh, by_token).to_local() for value in inputs)
+    if by_expert:
+        y = _expert_parallel(x, indices, probs, weights, limit, 1)
+    else:
+        everywhere, summed = [Replicate()] * mesh.ndim, [Partial()] * mesh.ndim
+        gate_up, down = (weight.redistribute(mesh, everywhere).to_local(grad_placements=summed) for weight in weights)
+        y = moe_experts(x, indices, probs, gate_up.mT, down.mT, limit=limit)
+    result = DTensor.from_local(y, mesh, by_token, shape=tokens.shape, stride=(tokens.shape[1], 1))
+    as_given = [Replicate() if p.is_partial() else p for p in inputs[0].placements]
+    return result.redistribute(mesh, as_given).view(hidden_states.shape)
