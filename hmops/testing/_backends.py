@@ -13,7 +13,7 @@ from hmops.core import observers
 from hmops.core.backends import AUTO, REFERENCE, BackendError, backend, known_names
 from hmops.testing._conditioning import NoisyArithmetic
 from hmops.testing._deviation import Deviation, Precision, deviation, magnitude, same_bits
-from hmops.testing._flat import FlatCall, Tensors, gradients, in_float64, named_tensors, random_like
+from hmops.testing._flat import FlatCall, Tensors, gradients, in_float64, named_tensors, normal_cotangents
 
 Cotangents = Callable[[Tensors], Sequence[Tensor | None]]
 
@@ -52,7 +52,7 @@ class Comparison:
 
 def check_backends(
     op: Callable[..., Any],
-    args: Sequence[Any],
+    args: Sequence[Any] = (),
     kwargs: Mapping[str, Any] | None = None,
     *,
     backends: Sequence[str] | None = None,
@@ -66,14 +66,14 @@ def check_backends(
     comparisons = compare_backends(op, args, kwargs, backends=backends, cotangents=cotangents, rounds_once=rounds_once)
     failures = [c for c in comparisons if c.failed or (backends is not None and c.declined is not None)]
     if failures:
-        message = "\n".join(f"{getattr(op, '__name__', 'the op')}: {failure}" for failure in failures)
+        message = "\n".join(f"{FlatCall(op, args, kwargs).name}: {failure}" for failure in failures)
         raise AssertionError(message) from failures[0].exception
     return comparisons
 
 
 def compare_backends(
     op: Callable[..., Any],
-    args: Sequence[Any],
+    args: Sequence[Any] = (),
     kwargs: Mapping[str, Any] | None = None,
     *,
     backends: Sequence[str] | None = None,
@@ -83,7 +83,7 @@ def compare_backends(
     """Measure each backend against the float64 reference, with uninitialised memory set to NaN.
 
     Args:
-        op: A function that calls ops made with `define_op`, and takes all of its tensors as arguments.
+        op: A function or `Call` that uses ops made with `define_op`, and takes all of its tensors as arguments.
         args: Tensors that require grad are differentiated, or if none does, all float tensors.
         backends: By default every one. "auto" stands for the library's own choice.
         cotangents: Maps the outputs to a cotangent or None for each. By default they are normal numbers.
@@ -92,17 +92,12 @@ def compare_backends(
     """
     if isinstance(backends, str):
         raise TypeError(f"backends is a str, expected a list such as [{backends!r}]")
-    trial = _Trial(FlatCall(op, args, kwargs), cotangents or _normal_cotangents, rounds_once)
+    trial = _Trial(FlatCall(op, args, kwargs), cotangents or normal_cotangents, rounds_once)
     names = [REFERENCE, *sorted(known_names - {AUTO, REFERENCE})] if backends is None else backends
     comparisons = [trial.compare(name) for name in names]
     if backends is None and len(trial.primitives) > 1 and all(c.declined for c in comparisons[1:]):
         comparisons.append(trial.compare(AUTO))  # no one backend has all the kernels, so try their mixture
     return comparisons
-
-
-def _normal_cotangents(outputs: Tensors) -> list[Tensor | None]:
-    generator = torch.Generator().manual_seed(1)
-    return [random_like(output, generator) if output.is_floating_point() else None for output in outputs]
 
 
 @contextmanager

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from hmops.testing._flat import in_float64
+from hmops.testing._flat import Mismatch, in_float64
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ def magnitude(tensor: Tensor) -> float:
 def deviation(name: str, actual: Tensor, expected: Tensor, slack: float, is_gradient: bool = False) -> Deviation:
     """A float may be off by half a unit in its last place, plus `slack`. Integers, NaNs and infinities must match."""
     if actual.shape != expected.shape:
-        raise AssertionError(f"{name} has shape {list(actual.shape)}, expected {list(expected.shape)}")
+        raise Mismatch(f"{name} has shape {list(actual.shape)}, expected {list(expected.shape)}")
     if actual.numel() == 0:
         return Deviation(name, is_gradient, 0.0, 0.0)
     found, wanted = in_float64(actual).flatten(), in_float64(expected).flatten()

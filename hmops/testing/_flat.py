@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +13,10 @@ from hmops.core.op import Op
 from hmops.core.primitive import registry
 
 Tensors = tuple[Tensor, ...]
+
+
+class Mismatch(AssertionError):
+    """A check's own finding, as against an exception of the code under test."""
 
 
 def named_tensors(value: Any, name: str = "") -> Iterator[tuple[str, Tensor]]:
@@ -52,6 +57,8 @@ class FlatCall:
     def __init__(self, fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> None:
         if not isinstance(args, (tuple, list)):
             raise TypeError(f"args is a {type(args).__name__}, expected a tuple of arguments")
+        if isinstance(fn, partial):
+            fn, args, kwargs = fn.func, (*fn.args, *args), {**fn.keywords, **(kwargs or {})}
         self.fn, self.arguments = fn, (tuple(args), dict(kwargs or {}))
         self.name = getattr(fn, "__name__", type(fn).__name__)
         values = (*zip(_positional_names(fn, len(args)), args, strict=True), *self.arguments[1].items())
@@ -66,12 +73,24 @@ class FlatCall:
         args, kwargs = map_tensors(lambda _: next(remaining), self.arguments)
         return tuple(tensor for _, tensor in named_tensors(self.fn(*args, **kwargs)))
 
+    def as_function_of_varied(self, tensors: Sequence[Tensor]) -> Callable[..., Tensors]:
+        """The float outputs as a function of the varied tensors, with the others taken from `tensors`."""
+
+        def function(*varied: Tensor) -> Tensors:
+            given = dict(zip(self.varied, varied, strict=True))
+            outputs = self(*(given.get(i, tensor) for i, tensor in enumerate(tensors)))
+            return tuple(output for output in outputs if output.is_floating_point())
+
+        return function
+
     def leaves(self, tensors: Sequence[Tensor]) -> Tensors:
         """The same memory and strides, ready to be differentiated."""
         return tuple(tensor.detach().requires_grad_(i in self.varied) for i, tensor in enumerate(tensors))
 
 
-def gradients(outputs: Tensors, leaves: Sequence[Tensor], cotangents: Sequence[Tensor | None]) -> Tensors:
+def gradients(
+    outputs: Tensors, leaves: Sequence[Tensor], cotangents: Sequence[Tensor | None], create_graph: bool = False
+) -> Tensors:
     """Plain reverse mode for the leaves that require grad, with zeros where there is no path."""
     inputs = [leaf for leaf in leaves if leaf.requires_grad]
     pairs = [
@@ -80,7 +99,7 @@ def gradients(outputs: Tensors, leaves: Sequence[Tensor], cotangents: Sequence[T
     if not pairs:
         return tuple(map(torch.zeros_like, inputs))
     roots, seeds = zip(*pairs, strict=True)
-    return torch.autograd.grad(roots, inputs, seeds, materialize_grads=True)
+    return torch.autograd.grad(roots, inputs, seeds, create_graph=create_graph, materialize_grads=True)
 
 
 def in_float64(tensor: Tensor) -> Tensor:
@@ -89,9 +108,18 @@ def in_float64(tensor: Tensor) -> Tensor:
     return tensor.to(torch.float64 if tensor.is_floating_point() else tensor.dtype, copy=True)
 
 
+def in_float64_on_its_device(tensor: Tensor) -> Tensor:
+    return tensor.double() if tensor.is_floating_point() else tensor
+
+
 def random_like(tensor: Tensor, generator: torch.Generator) -> Tensor:
     """Normal numbers that do not touch, or depend on, torch's global seed."""
     return torch.randn(tensor.shape, generator=generator, device="cpu").to(tensor.dtype).to(tensor.device)
+
+
+def normal_cotangents(outputs: Tensors) -> list[Tensor | None]:
+    generator = torch.Generator().manual_seed(1)
+    return [random_like(output, generator) if output.is_floating_point() else None for output in outputs]
 
 
 @contextmanager
@@ -99,5 +127,7 @@ def failing_as(label: str) -> Iterator[None]:
     """An exception in the code under test is a failed check too."""
     try:
         yield
+    except Mismatch as error:
+        raise AssertionError(f"{label}: {error}") from None
     except Exception as error:
         raise AssertionError(f"{label} raised {type(error).__name__}: {error}") from error

@@ -1,0 +1,38 @@
+"""Hypothesis strategies: building blocks, and for each op one of its own name that draws a whole valid `Call`.
+
+An op's strategy takes these keywords:
+    dtypes: those that the activations may have.
+    max_size: the longest axis. Only one or two axes of a call get that long, so that examples stay cheap.
+    extreme: adds what finite differences cannot follow: extreme magnitudes, NaN in padding, and rounded statistics.
+
+The inputs that get gradients require grad. Every call keeps clear of top-k ties and of kinks.
+"""
+
+from hmops.testing.strategies._blocks import document_lengths, group_lists, layouts, magnitudes, sizes, tensors
+from hmops.testing.strategies._dsa import dsa_dense_indexer_kl_loss, dsa_dense_indexer_lse
+from hmops.testing.strategies._gate import mega_gate, mega_gate_route
+from hmops.testing.strategies._grouped_matmul import grouped_matmul
+from hmops.testing.strategies._mhc import mhc_head, mhc_post, mhc_pre, sinkhorn
+from hmops.testing.strategies._moe import moe_experts, moe_token_permute, moe_token_unpermute, swiglu
+
+__all__ = [
+    "document_lengths",
+    "dsa_dense_indexer_kl_loss",
+    "dsa_dense_indexer_lse",
+    "group_lists",
+    "grouped_matmul",
+    "layouts",
+    "magnitudes",
+    "mega_gate",
+    "mega_gate_route",
+    "mhc_head",
+    "mhc_post",
+    "mhc_pre",
+    "moe_experts",
+    "moe_token_permute",
+    "moe_token_unpermute",
+    "sinkhorn",
+    "sizes",
+    "swiglu",
+    "tensors",
+]

@@ -1,0 +1,85 @@
+"""The kit on the library's own ops."""
+
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import hmops
+from hmops.testing import check_backends, check_grads, check_transforms, strategies
+from hmops.testing._flat import normal_cotangents
+from tests.testing.profiles import OPS, each_op, profile
+
+KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+
+def dense(outputs):
+    return normal_cotangents(outputs)
+
+
+def stride_0(outputs):
+    return [output.new_tensor(-2).expand_as(output) for output in outputs]
+
+
+def column_major(outputs):
+    return [seed if seed is None or seed.ndim < 2 else seed.mT.contiguous().mT for seed in dense(outputs)]
+
+
+def first_only(outputs):
+    return [seed if i == 0 else None for i, seed in enumerate(dense(outputs))]
+
+
+def all_but_first(outputs):
+    return [None if i == 0 < len(outputs) - 1 else seed for i, seed in enumerate(dense(outputs))]
+
+
+cotangent_styles = st.sampled_from([dense, stride_0, column_major, first_only, all_but_first])
+
+
+def agrees_with_float64(op, backend, settings):
+    @settings
+    @given(getattr(strategies, op)(dtypes=KERNEL_DTYPES, max_size=260, extreme=True), cotangent_styles)
+    def run(call, cotangents):
+        check_backends(call, backends=[backend], cotangents=cotangents)
+
+    run()
+
+
+@each_op
+def test_kernels(op):
+    agrees_with_float64(op, "cpu", profile(100))
+
+
+@each_op
+def test_fallback(op):
+    agrees_with_float64(op, "reference", profile(30, 0.1))
+
+
+@each_op
+def test_derivatives(op):
+    @profile(15, 0.05)
+    @given(getattr(strategies, op)(max_size=9))
+    def run(call):
+        if op == "dsa_dense_indexer_lse":
+            assert not any(
+                output.requires_grad
+                for output in call.func(call.args[0].requires_grad_(), *call.args[1:], **call.keywords)
+            )
+        else:
+            check_grads(call)
+
+    run()
+
+
+@each_op
+def test_transforms(op):
+    @profile(5, 0.02)
+    @given(getattr(strategies, op)(max_size=9))
+    def run(call):
+        check_transforms(call, transforms=("fake", "vmap", "adjoint"))
+
+    run()
+
+
+def test_every_op_has_a_strategy():
+    others = {"backend", "build_mega_gate_plan", "define_op", "explain"}
+    assert set(OPS) == {name for name in hmops.__all__ if name.islower()} - others
