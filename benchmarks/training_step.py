@@ -54,13 +54,14 @@ def measure(contender: str, options: argparse.Namespace) -> Result:
     from hmops.integrations.transformers import patch
 
     torch.manual_seed(0)
-    implementation = STOCK[0] if contender == PATCHED else contender
-    model: Any = DeepseekV4ForCausalLM(DeepseekV4Config(**CONFIG, experts_implementation=implementation))
+    model: Any = DeepseekV4ForCausalLM(DeepseekV4Config(**CONFIG))
     for name, table in model.named_buffers():
         if name.endswith("tid2eid"):  # it starts as zeros, which would send every token to one expert
             table.copy_(torch.rand(len(table), CONFIG["n_routed_experts"]).topk(table.shape[1]).indices)
     if contender == PATCHED:
         patch(model)
+    else:
+        model.set_experts_implementation(contender)
     if options.compile:
         model.compile()
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)

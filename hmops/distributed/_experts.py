@@ -22,7 +22,7 @@ class _AllToAll(torch.autograd.Function):
         return result
 
     @staticmethod
-    def backward(ctx: Any, d_rows: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, d_rows: Tensor) -> tuple[Tensor | None, ...]:
         return _AllToAll.apply(d_rows, *ctx.way_back), None, None, None
 
 
@@ -33,7 +33,7 @@ class _ScaleGradient(torch.autograd.Function):
         return weight.view_as(weight)
 
     @staticmethod
-    def backward(ctx: Any, d_weight: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+    def backward(ctx: Any, d_weight: Tensor) -> tuple[Tensor, None]:
         return d_weight * ctx.scale, None
 
 

@@ -106,7 +106,8 @@ def _check_contents(name: str, module: Any, replacement: type[nn.Module]) -> Non
 
 def _check_against_stock() -> None:
     """Names cannot show that a release of transformers has changed a formula, so run a tiny model both ways."""
-    uses_mkldnn, torch.backends.mkldnn.enabled = torch.backends.mkldnn.enabled, False  # it may round to bfloat16
+    mkldnn: Any = torch.backends.mkldnn
+    was_enabled, mkldnn.enabled = mkldnn.enabled, False  # at a lowered matmul precision it rounds to bfloat16
     try:
         with torch.random.fork_rng([]), torch.device("cpu"), torch.autocast("cpu", enabled=False), torch.no_grad():
             model, tokens = _tiny_model()
@@ -118,7 +119,7 @@ def _check_against_stock() -> None:
     except Exception as error:
         raise _Unknown(f"a trial on a tiny DeepSeek-V4 failed with {error!r}") from error
     finally:
-        torch.backends.mkldnn.enabled = uses_mkldnn
+        mkldnn.enabled = was_enabled
     if not torch.allclose(actual, expected, rtol=1e-3, atol=1e-3):
         raise _Unknown("this transformers computes DeepSeek-V4 differently from hmops")
 
