@@ -149,3 +149,7 @@ def test_a_declined_backward_goes_to_the_next_backend(draw, monkeypatch):
         check_backends(hmops.mhc_pre, (x, *parameters, 4), backends=["auto"])
     assert "npu_mhc_pre" in calls
     assert "npu_mhc_pre_backward" not in calls
+
+
+def test_swiglus_limit_does_not_hide_a_nan_in_the_gradient(vendor_calls):
+    check(hmops.swiglu, torch.tensor([[torch.nan, 1, 9, 1, torch.nan, 1]]), limit=7.0)
