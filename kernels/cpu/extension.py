@@ -25,8 +25,7 @@ def supported_isas() -> tuple[str, ...]:
 
 def current_isa() -> str | None:
     """The instruction set in use, or None if the kernels are unavailable."""
-    load()
-    return native.isa
+    return None if load() else native.isa
 
 
 @functools.cache

@@ -1,0 +1,117 @@
+"""Loading, and the binding."""
+
+import importlib.util
+import os
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import hmops
+from hmops.kernels import cpu
+from hmops.kernels.cpu import extension
+from hmops.kernels.cpu.extension import native
+from tests.kernels.cpu.products import threads
+
+CPU = torch.device("cpu")
+
+
+@pytest.fixture
+def reloading(monkeypatch):
+    """The next question loads the kernels anew, and so does the first after the test."""
+
+    def forget():
+        extension.load.cache_clear()
+        extension.supported_isas.cache_clear()
+
+    forget()
+    yield monkeypatch
+    monkeypatch.undo()
+    forget()
+    extension.load()
+
+
+def test_every_primitive_has_a_kernel():
+    names = {primitive.name for key, primitive in hmops.core.primitive.registry.items() if key.startswith("hmops::")}
+    assert set(cpu.kernels()) == names
+
+
+def test_the_widest_instruction_set_is_the_default(reloading):
+    reloading.delenv("HMOPS_CPU_ISA", raising=False)
+    expected = {"AVX2": "avx2", "AVX512": "avx512"}.get(torch.backends.cpu.get_cpu_capability())
+    assert cpu.current_isa() == (expected or cpu.supported_isas()[0])
+
+
+@pytest.mark.parametrize("isa", cpu.supported_isas())
+def test_the_environment_can_choose_an_instruction_set(reloading, isa):
+    reloading.setenv("HMOPS_CPU_ISA", isa)
+    assert cpu.current_isa() == isa
+    assert native.swiglu is importlib.import_module(f"hmops.kernels.cpu._{isa}").swiglu
+
+
+def test_an_instruction_set_that_the_machine_lacks_is_refused(reloading):
+    reloading.setenv("HMOPS_CPU_ISA", "mmx")
+    assert cpu.unavailable(CPU) == f"cannot use HMOPS_CPU_ISA=mmx: this machine has {', '.join(cpu.supported_isas())}"
+    assert cpu.current_isa() is None
+
+
+def test_a_missing_build_says_how_to_make_one(reloading):
+    reloading.setattr(importlib.util, "find_spec", lambda name: None)
+    assert cpu.unavailable(CPU).startswith("is not compiled")
+    assert cpu.supported_isas() == ()
+
+
+def test_other_devices_are_declined():
+    assert cpu.unavailable(torch.device("meta")) == "runs on cpu tensors, not meta"
+
+
+@pytest.mark.parametrize(
+    ("x", "message"),
+    [
+        (torch.ones(1, 2, device="meta"), "on the cpu"),
+        (torch.ones(1, 2).double(), "dtype"),
+        (torch.ones([1] * 6), "axes"),
+    ],
+)
+def test_the_binding_refuses_tensors_that_it_cannot_read(x, message):
+    assert extension.load() is None
+    with pytest.raises(ValueError, match=message):
+        native.swiglu(x, None, torch.empty(1, 1))
+
+
+def test_a_freed_storage_is_not_read():
+    x = torch.ones(2, 8)
+    x.untyped_storage().resize_(0)  # as FSDP does to a parameter between its uses
+    with hmops.backend("cpu"), pytest.raises(ValueError, match="storage"):
+        hmops.swiglu(x)
+
+
+def test_scratch_that_cannot_be_had_is_a_memory_error():
+    x = torch.ones(1, 2, 2)
+    with pytest.raises(MemoryError):
+        torch.ops.hmops.sinkhorn_backward(x, x, 2**62, 1e-6, [True], backend="cpu")
+
+
+def test_python_threads_can_call_at_once():
+    batches = list(torch.randn(4, 512, 4, 4))
+    barrier = threading.Barrier(len(batches))
+
+    def run(logits):
+        barrier.wait()
+        with hmops.backend("cpu"):
+            return hmops.sinkhorn(logits)
+
+    with threads(2), ThreadPoolExecutor(len(batches)) as pool:
+        results = list(pool.map(run, batches))
+    assert torch.equal(torch.cat(results), hmops.sinkhorn(torch.cat(batches)))
+
+
+@pytest.mark.skipif(not os.path.isdir("/proc/self/task"), reason="lists threads as Linux does")
+def test_kernels_run_on_the_threads_that_torch_keeps():
+    logits = torch.randn(8192, 4, 4)
+    with threads(3), hmops.backend("cpu"):
+        logits.exp()
+        before = set(os.listdir("/proc/self/task"))
+        hmops.sinkhorn(logits)
+        assert set(os.listdir("/proc/self/task")) <= before
