@@ -65,9 +65,13 @@ def _tangent_of(dual: Tensor) -> Tensor:
 
 @dataclass(kw_only=True)
 class FromBackwardPrimitive(FromReference):
-    """First-order reverse mode on the kernels."""
+    """First-order reverse mode on the kernels. An output beyond the primitive's own is the pass-through."""
 
     backward: Primitive
+
+    def is_differentiable(self, outputs: Tensors) -> Sequence[bool]:
+        own = len(self.primitive.outputs)
+        return [*super().is_differentiable(outputs[:own]), *[True] * len(outputs[own:])]
 
     def save(self, args: Sequence[Any], outputs: Tensors) -> Sequence[Any]:
         values = dict(zip((*self.primitive.names, *self.primitive.outputs), (*args, *outputs), strict=False))
@@ -77,7 +81,6 @@ class FromBackwardPrimitive(FromReference):
         return [values[name] for name in self.backward.names[len(self.backward.cotangents) : -1]]
 
     def vjp(self, saved: Sequence[Any], cotangents: Tensors, needed: Sequence[bool], options: Options) -> Tensors:
-        """A cotangent beyond the primitive's outputs is that of the pass-through."""
         names = self.primitive.names
         seeds = [seed for name, seed in zip(self.primitive.outputs, cotangents, strict=False) if name in self.outputs]
         seeds += cotangents[len(self.primitive.outputs) :]

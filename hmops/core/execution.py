@@ -3,6 +3,7 @@
 import itertools
 import os
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -24,6 +25,11 @@ def forget_plans() -> None:
     _plans.clear()
 
 
+def _allocator(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Callable[[], Tensor]:
+    sizes: Any = shape or [()]  # torch parses loose sizes faster than a tuple
+    return partial(torch.empty, *sizes, dtype=dtype, device=device)
+
+
 class Plan:
     """How to serve every call with these shapes, dtypes, devices and options."""
 
@@ -43,12 +49,13 @@ class Plan:
         if ignored := set(primitive.cotangents) - set(self.kernel.names):
             raise TypeError(f"{primitive.name}: the {self.backend} kernel does not take {', '.join(sorted(ignored))}")
         self.fills_out = "out" in self.kernel.names
-        self.zeros = primitive.flat_specs(primitive.zero_cotangents(self.kernel, specs), row_axes)
-        self.reshapes = {name: flat[name].shape for name in primitive.row_inputs if flat[name] != specs[name]}
+        self.zeros = list(primitive.flat_specs(primitive.zero_cotangents(self.kernel, specs), row_axes).items())
+        self.reshapes = [(name, flat[name].shape) for name in primitive.row_inputs if flat[name] != specs[name]]
         self.is_flat = row_axes in (None, 1)
         self.batch = tuple(args[primitive.names.index(primitive.anchor)].shape[:batch_dims])
-        self.device = specs[primitive.anchor].device
-        self.allocations = [spec and ((*self.batch, *spec.shape), spec.dtype) for spec in outputs]
+        self.outputs = outputs
+        device = specs[primitive.anchor].device
+        self.allocators = [spec and _allocator((*self.batch, *spec.shape), spec.dtype, device) for spec in outputs]
         on_host = all(specs[name] is None or specs[name].device.type == "cpu" for name in primitive.host_inputs)
         checks = primitive.check_values and (on_host or _CHECK_DEVICE_VALUES)
         self.check = primitive.rule(primitive.check_values) if checks else None
@@ -56,7 +63,7 @@ class Plan:
     def run(self, args: Sequence[Any]) -> Sequence[Tensor | None]:
         if not self.batch and not self.fills_out:
             return self._own(self._run_sample(args, ()), args)
-        outputs = [new and torch.empty(new[0], dtype=new[1], device=self.device) for new in self.allocations]
+        outputs = [allocate and allocate() for allocate in self.allocators]
         if not self.batch:
             self._run_sample(args, outputs)
             return outputs
@@ -73,9 +80,9 @@ class Plan:
         """Fill `targets`, or return the results if the kernel allocates its own."""
         primitive = self.primitive
         values = dict(zip(primitive.names, args))  # noqa: B905 (the schema fixes the count)
-        for name, shape in self.reshapes.items():
+        for name, shape in self.reshapes:
             values[name] = values[name].reshape(shape)
-        for name, spec in self.zeros.items():
+        for name, spec in self.zeros:
             values[name] = zeros_like_spec(spec, values[primitive.anchor])
         values["wanted"] = self.wanted
         if self.check:
@@ -88,7 +95,7 @@ class Plan:
             return primitive.conform(self.kernel(values), self.wanted, values[primitive.anchor], source)
         if not self.is_flat:
             targets = [spec and target.view(spec.shape) for target, spec in zip(targets, self.wanted, strict=True)]
-        values["out"] = primitive.Outputs._make(targets)
+        values["out"] = tuple.__new__(primitive.Outputs, targets)
         self.kernel(values)
         return ()
 
@@ -96,14 +103,14 @@ class Plan:
         """Results as the fake rule describes them: contiguous, and sharing memory with nothing."""
         taken = {arg.untyped_storage().data_ptr() for arg in args if isinstance(arg, Tensor)}
         owned: list[Tensor | None] = []
-        for result, allocation in zip(results, self.allocations, strict=True):
-            if result is not None and allocation is not None:
+        for result, spec in zip(results, self.outputs, strict=True):
+            if result is not None and spec is not None:
                 shared = result.untyped_storage().data_ptr() in taken
                 if shared or result.storage_offset() or not result.is_contiguous():
                     result = result.clone(memory_format=torch.contiguous_format)
                 taken.add(result.untyped_storage().data_ptr())
                 # A fresh header: autograd forbids in-place changes to a view made inside an op.
-                result = result.new_empty(0).set_(result.untyped_storage(), 0, allocation[0])  # type: ignore[call-overload]
+                result = result.new_empty(0).set_(result.untyped_storage(), 0, spec.shape)  # type: ignore[call-overload]
             owned.append(result)
         return owned
 

@@ -2,6 +2,7 @@
 
 import inspect
 import numbers
+import operator
 import types
 import typing
 from collections.abc import Callable, Collection, Sequence
@@ -98,8 +99,13 @@ class Rule:
         if len(declared) < len(parameters):
             self.names += tuple(name for name in offered if name not in (*self.names, "wanted", "out"))
         self.takes_none = frozenset(name for name, hint in _annotations(function).items() if _without_none(hint)[1])
+        by_position = [p.name for p in declared if p.kind is p.POSITIONAL_OR_KEYWORD]
+        is_positional = len(self.names) > 1 and list(self.names) == by_position
+        self._pick = operator.itemgetter(*self.names) if is_positional else None
 
     def __call__(self, values: dict[str, Any]) -> Any:
+        if self._pick:  # a microsecond quicker than keywords, which shows in a one-token call
+            return self.function(*self._pick(values))
         return self.function(**{name: values[name] for name in self.names})
 
 

@@ -1,5 +1,8 @@
 """Every private torch name that hmops uses, so that a torch without one fails here, at import."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 
 try:
@@ -8,7 +11,7 @@ try:
     from torch._C import _AutoDispatchBelowAutograd as below_autograd
     from torch._C import _DisableAutocast as autocast_disabled
     from torch._C import _is_fwd_grad_enabled as is_forward_ad_enabled
-    from torch._compile import _disable_dynamo as hidden_from_dynamo
+    from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
     from torch._functorch.utils import enable_single_level_autograd_function as single_level_functions_allowed
     from torch._ops import OpOverload
     from torch.autograd.forward_ad import _set_fwd_grad_enabled as set_forward_ad_enabled
@@ -38,3 +41,9 @@ __all__ = [
     "single_level_functions_allowed",
     "under_torch_func",
 ]
+
+
+def hidden_from_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Like torch.compiler.disable, but free on each call, and without the second that importing Dynamo takes."""
+    set_code_exec_strategy(function.__code__, _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP))
+    return function

@@ -40,6 +40,8 @@ def moe_experts(
 
 def count_slots(expert_indices: Tensor, experts: int) -> Tensor:
     """How many slots name each expert. bincount would sync with the host."""
+    if hasattr(expert_indices, "full_tensor"):  # a DTensor: every rank needs the counts of all
+        expert_indices = expert_indices.full_tensor()
     slots = expert_indices.flatten().long()
     return slots.new_zeros(experts).scatter_add(0, slots, torch.ones_like(slots))
 

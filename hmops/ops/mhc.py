@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from hmops.core.checks import check_dtype, check_floats, check_range, check_shape, reported_as
+from hmops.core.checks import check_dtype, check_floats, check_range, check_shape
 from hmops.core.define import define_op
 from hmops.kernels.interface import Spec
 from hmops.reference import mhc as reference
@@ -30,11 +30,11 @@ def mhc_pre(
     Returns y [..., D], h_post [..., n] and h_res [..., n, n], the last two wide, and x itself as the residual. Pass on
     that one rather than x: its cotangent is then added inside the backward kernel.
     """
+    check_range("mhc_pre: sinkhorn_iters", sinkhorn_iters, 1)
     y, h_post, res_logits, residual = pre_op(
         x, phi, branch_alpha, branch_beta, _flat(gamma), num_stream, norm_eps, hc_eps
     )
-    with reported_as("mhc_pre"):
-        return y, h_post, sinkhorn_op(res_logits, sinkhorn_iters, hc_eps), residual
+    return y, h_post, sinkhorn_op(res_logits, sinkhorn_iters, hc_eps), residual
 
 
 def sinkhorn(h_res: Tensor, sinkhorn_iters: int = 20, eps: float = 1e-6) -> Tensor:

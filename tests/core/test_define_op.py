@@ -200,3 +200,22 @@ def test_a_kernel_that_disagrees_with_the_shape_rule_is_caught():
     op.register_kernel("cpu")(lambda x: x[:1])
     with pytest.raises(RuntimeError, match=r"cpu kernel gave y as torch.float32 \[1\], but the shape rule says"):
         op(torch.ones(2))
+
+
+def test_dynamo_stays_out_of_kernels_that_run_eagerly_in_a_compiled_region():
+    graphs = []
+
+    @torch.compiler.disable(recursive=False)
+    def untraced(x, weight):
+        return cube.primitive(x, weight, 2.0)
+
+    def count(graph, _):
+        graphs.append(graph)
+        return graph
+
+    x, weight = operands()
+    for mode in (torch.enable_grad, torch.inference_mode):
+        with mode():
+            found = torch.compile(lambda x, weight: untraced(x, weight), backend=count)(x, weight)
+        torch.testing.assert_close(found, centred_cube(x, weight))
+    assert graphs == []
