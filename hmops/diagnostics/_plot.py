@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _HALF_WIDTH, _HALF_HEIGHT = 1.0, 0.34
-_LEFT, _RIGHT = -3.6, 2.2
+_LEFT, _RIGHT = -3.9, 2.0
 _INK, _GREY, _BLUE, _RED = "#1f2933", "#7b8794", "#dcebf9", "#f9c9c4"
 
 
@@ -29,7 +29,7 @@ def plot_pipeline(
         raise ValueError(f"plot_pipeline: highlight is {highlight!r}, expected one of {', '.join(names)}")
     height = len(stages) + (1.3 if shards else 0)
     if ax is None:
-        ax = _extras.pyplot().subplots(figsize=(5.6, 0.52 * height + 0.4), layout="constrained")[1]
+        ax = _extras.pyplot().subplots(figsize=(6.2, 0.52 * height + 0.4), layout="constrained")[1]
 
     def label(port: str) -> str:
         return port + "*" * (port in pipeline.replicated)
@@ -41,7 +41,7 @@ def plot_pipeline(
             if source == y - 1:
                 _arrow(ax, (0, source + _HALF_HEIGHT), (0, y - _HALF_HEIGHT))
             else:
-                _arrow(ax, (_HALF_WIDTH, source), (_HALF_WIDTH, y), bend=-0.9 / (y - source) ** 0.4)
+                _arrow(ax, (_HALF_WIDTH, source), (_HALF_WIDTH, y), bend=-0.9 / (y - source) ** 0.55)
         if given := [label(port) for port in stage.reads if port not in writers]:
             text = textwrap.fill(", ".join(given), 38)
             ax.text(-_HALF_WIDTH - 0.35, y, text, ha="right", va="center", size=8, color=_INK)
@@ -60,7 +60,7 @@ def _draw_shards(ax: Axes, shards: Sequence[range], y: float) -> None:
     for worker, rows in enumerate(shards):
         texts = (f"worker {worker}", f"rows {rows.start}-{rows.stop - 1}") if has_room else ("", "")
         _box(ax, _LEFT + worker * width, _LEFT + (worker + 1) * width, y, *texts, is_red=False)
-    caption = f"every stage runs on {len(shards)} shards of up to {len(shards[0])} rows"
+    caption = f"{len(shards)} shards of up to {len(shards[0])} rows; * marks a port that is not sharded"
     ax.text((_LEFT + _RIGHT) / 2, y - _HALF_HEIGHT - 0.08, caption, ha="center", va="bottom", size=8, color=_INK)
 
 

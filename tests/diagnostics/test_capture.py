@@ -155,6 +155,13 @@ def test_ranks_share_a_folder_and_nothing_is_overwritten(tmp_path, monkeypatch):
     assert before == {file: file.read_bytes() for file in tmp_path.glob("*/*")}
 
 
+def test_the_process_groups_rank_comes_before_the_environments(tmp_path, monkeypatch):
+    monkeypatch.setenv("RANK", "1")
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.distributed, "get_rank", lambda: 5)
+    assert captured(tmp_path, step).endings == {5: "complete"}
+
+
 def test_a_killed_run_is_readable(tmp_path):
     program = f"""
 import os, signal, torch, hmops.diagnostics
