@@ -167,9 +167,9 @@ def _run(primitive: Primitive, args: dict[str, Any], batch_dims: int, stages: _S
     if not primitive.outputs:
         args = args | {primitive.anchor: args[primitive.anchor].clone(memory_format=torch.contiguous_format)}
     ordered = [args[name] for name in primitive.names]
-    whole = Plan(primitive, ordered, REFERENCE, batch_dims)
-    outputs = [new and torch.empty(new[0], dtype=new[1], device="cpu") for new in whole.allocations]
-    for index in itertools.product(*map(range, whole.batch)):
+    batch, specs = args[primitive.anchor].shape[:batch_dims], primitive.infer(primitive.specs(ordered, batch_dims))
+    outputs = [None if s is None else torch.empty((*batch, *s.shape), dtype=s.dtype, device="cpu") for s in specs]
+    for index in itertools.product(*map(range, batch)):
         sample = [arg[index] if isinstance(arg, Tensor) else arg for arg in ordered]
         if stages:
             stages.next_sample(dict(zip(primitive.names, sample, strict=True)))
