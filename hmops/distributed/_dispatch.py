@@ -18,6 +18,7 @@ from hmops.core.primitive import Primitive, unwrap
 from hmops.core.registration import for_every_primitive, library
 from hmops.core.signature import as_tuple
 from hmops.core.torch_internals import hidden_from_dynamo
+from hmops.distributed._compile_cache import key_by_rank
 from hmops.distributed._grouped_matmul import LOCAL_FORMS
 from hmops.distributed._splits import CONSTANTS, Split, forward_name, splits_of
 
@@ -94,6 +95,8 @@ def _run(primitive: Primitive, *args: Any, backend: str = AUTO, batch_dims: int 
         if isinstance(value, Tensor)
     }
     local = values | {name: value.to_local() if isinstance(value, DTensor) else value for name, value in placed.items()}
+    if type(local[primitive.anchor]) not in (Tensor, torch.nn.Parameter):  # a tracer's stand-in
+        key_by_rank()
     call = functools.partial(primitive.op, backend=backend, batch_dims=batch_dims)
     if primitive.qualname in LOCAL_FORMS:
         _check_groups(primitive, values | {"group_list": local["group_list"]})

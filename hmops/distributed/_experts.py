@@ -9,8 +9,11 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 from hmops.core.checks import check_shape
+from hmops.distributed._compile_cache import key_by_rank
 from hmops.ops.experts import count_slots, moe_experts, run_experts
 from hmops.ops.moe import moe_token_permute, moe_token_unpermute
+
+_key_by_rank_while_tracing = torch.compiler.assume_constant_result(key_by_rank)
 
 
 class _AllToAll(torch.autograd.Function):
@@ -90,6 +93,8 @@ def distributed_experts(
             "After shard(), all three may be plain instead."
         )
 
+    if torch.compiler.is_compiling():
+        _key_by_rank_while_tracing()
     # DTensors describe one model with one loss, so nothing is averaged.
     by_token = [p if getattr(p, "dim", None) == 0 else Shard(0) for p in inputs[0].placements]
     x, indices, probs = (value.redistribute(mesh, by_token).to_local() for value in inputs)

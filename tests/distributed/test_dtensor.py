@@ -3,6 +3,7 @@
 import itertools
 import subprocess
 import sys
+import uuid
 
 import pytest
 import torch
@@ -149,6 +150,21 @@ def _compiled(name, placements):
 @pytest.mark.parametrize(("name", "placements"), [FREE[i][:2] for i in (0, 3, 4, 9, 13)], ids=str)
 def test_compiled(on_two_ranks, name, placements):
     on_two_ranks(_compiled, name, placements)
+
+
+def _shared_compile_cache(fresh_tag):
+    x, weight, _, ends = BY_NAME["grouped_matmul"].args(tokens=8)
+    operands = spread(x, S0), spread(weight, R), None, ends
+    with torch.compiler.config.patch(cache_key_tag=fresh_tag):
+        for rank in range(2):  # in turn, so that the second finds what the first has cached
+            if rank == dist.get_rank():
+                y = torch.compile(hmops.grouped_matmul, fullgraph=True)(*operands)
+            dist.barrier()
+    assert_close(y.full_tensor(), hmops.grouped_matmul(x, weight, None, ends))
+
+
+def test_inductor_gives_no_rank_the_graph_of_another(on_two_ranks):
+    on_two_ranks(_shared_compile_cache, uuid.uuid4().hex)
 
 
 def _second_derivatives():

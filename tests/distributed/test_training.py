@@ -144,6 +144,19 @@ def test_experts_on_dtensors(on_two_ranks, by_expert, placement, tokens):
     on_two_ranks(_experts_on_dtensors, by_expert, placement, tokens)
 
 
+def _compiled_experts_on_dtensors():
+    single, *inputs = experts_and_inputs(8)
+    model = torch.compile(distribute_module(copy.deepcopy(single), mesh_of(2)), fullgraph=True, backend="aot_eager")
+    with torch.compiler.config.patch(cache_key_tag=""):
+        actual = model(*(distribute_tensor(value, mesh_of(2), [Replicate()]) for value in inputs))
+        assert torch.compiler.config.cache_key_tag.endswith(f"rank-{dist.get_rank()}")
+    assert_close(actual.full_tensor(), single(*inputs))
+
+
+def test_compiled_experts_on_dtensors(on_two_ranks):
+    on_two_ranks(_compiled_experts_on_dtensors)
+
+
 def _whole_model_on_dtensors():
     single, x = Model(), torch.randn(4, 5, STREAMS * WIDTH)
     model = distribute_module(copy.deepcopy(single), mesh_of(2))
