@@ -36,7 +36,7 @@ class Deviation:
 
 @dataclass(frozen=True)
 class Precision:
-    """Relative errors that a correct kernel makes: in its wide arithmetic, and by rounding an intermediate result."""
+    """Typical relative errors of a correct kernel: in its wide arithmetic, and in rounding a result on the way."""
 
     arithmetic: float
     rounding: float
@@ -48,7 +48,7 @@ class Precision:
         coarsest = max((torch.finfo(t.dtype).eps for t in tensors if t.is_floating_point()), default=0.0)
         wide = min(coarsest, torch.finfo(torch.float32).eps)
         length = max((size for tensor in tensors for size in tensor.shape), default=1)
-        return Precision(wide * (2 + math.sqrt(length) / 2), 0.0 if rounds_once else coarsest / 2)
+        return Precision(wide * (2 + math.sqrt(length) / 2), 0.0 if rounds_once else coarsest / 4)
 
     def slack(self, expected: Tensor) -> float:
         """The absolute error allowed in a well-conditioned result, before its one last rounding."""

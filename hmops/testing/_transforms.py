@@ -20,7 +20,7 @@ from hmops.testing._flat import (
     random_like,
 )
 from hmops.testing._grads import direction_for, dot, norm
-from hmops.testing._torch_internals import FakeTensorMode
+from hmops.testing._torch_internals import FakeTensorMode, dual_level_restored
 
 TRANSFORMS = ("fake", "vmap", "adjoint", "compile")
 _SAMPLES = 3
@@ -155,9 +155,11 @@ def _compile(call: FlatCall, compiler: str) -> None:
 
     generator = torch.Generator().manual_seed(0)
     function = call.as_function_of_varied(call.tensors)
-    point = tuple(call.tensors[i].contiguous() for i in call.varied)
+    # Copies, because torch cannot compile a jvp of a view.
+    point = tuple(call.tensors[i].clone(memory_format=torch.contiguous_format) for i in call.varied)
     if function(*point):
         tangents = tuple(random_like(tensor, generator) for tensor in point)
         expected = torch.func.jvp(function, point, tangents)[1]
-        actual = _compiled(lambda *pair: torch.func.jvp(function, *pair)[1], compiler)(point, tangents)
+        with dual_level_restored():
+            actual = _compiled(lambda *pair: torch.func.jvp(function, *pair)[1], compiler)(point, tangents)
         _assert_close([f"tangent {i}" for i in range(len(expected))], actual, expected, call.tensors)

@@ -39,6 +39,7 @@ def sizes(min_size: int = 0, max_size: int = 70) -> st.SearchStrategy[int]:
     return small | at_edges | st.integers(min_size, max_size)
 
 
+@functools.cache
 def magnitudes(dtype: torch.dtype = torch.float32) -> st.SearchStrategy[float]:
     """Scales for `tensors`, up to where a product of three values would leave the range of wide arithmetic."""
     powers = (0, 3, -3, 6, -6, 10, -10) if dtype == torch.float16 else (0, 3, -3, 6, -6, 12, -12, 24, -24)
@@ -48,6 +49,11 @@ def magnitudes(dtype: torch.dtype = torch.float32) -> st.SearchStrategy[float]:
 @st.composite
 def layouts(draw: st.DrawFn, tensor: Tensor) -> Tensor:
     """`tensor`'s values with other strides. Any gaps between them hold NaN, or the largest integer."""
+    return laid_out(draw, tensor)
+
+
+# The ops' strategies draw through plain functions like this one: building a strategy for each tensor costs more.
+def laid_out(draw: st.DrawFn, tensor: Tensor) -> Tensor:
     layout = draw(_LAYOUTS) if tensor.ndim and tensor.numel() else "contiguous"
     if layout == "contiguous":
         return tensor.contiguous()
@@ -65,7 +71,7 @@ def arranged(draw: st.DrawFn, tensor: Tensor, repeatable_axes: int) -> Tensor:
     if repeatable_axes and tensor.numel() and rarely(draw):
         axis = draw(st.integers(0, repeatable_axes - 1))
         return tensor.narrow(axis, 0, 1).contiguous().expand_as(tensor)
-    return draw(layouts(tensor))
+    return laid_out(draw, tensor)
 
 
 def rarely(draw: st.DrawFn) -> bool:
@@ -98,8 +104,11 @@ def tensors(
     chosen = drawn(draw, dtype)
     if not chosen.is_floating_point:
         raise TypeError(f"tensors: dtype is {chosen}, expected a float dtype")
-    tensor = (values(draw, axes) * drawn(draw, scale)).to(chosen)
-    return arranged(draw, tensor, len(axes)).detach().requires_grad_(requires_grad)
+    return float_tensor(draw, axes, chosen, drawn(draw, scale)).requires_grad_(requires_grad)
+
+
+def float_tensor(draw: st.DrawFn, shape: Sequence[int], dtype: torch.dtype, scale: float) -> Tensor:
+    return arranged(draw, (values(draw, shape) * scale).to(dtype), len(shape)).detach()
 
 
 @st.composite

@@ -9,7 +9,7 @@ import hmops
 from hmops.ops.gate import SCORING_FUNCS
 from hmops.reference.gate import scores_of
 from hmops.testing._call import Call
-from hmops.testing.strategies._blocks import layouts, st, values
+from hmops.testing.strategies._blocks import laid_out, st, values
 from hmops.testing.strategies._operands import Operands, call_strategy, inverse_root
 
 
@@ -47,9 +47,9 @@ def _routing(operands: Operands, logits: Tensor, bounds: Tensor) -> tuple[Tensor
     biases = (values(draw, [2, experts]) * operands.choice(0.0, 0.125, 2.0)).to(operands.parameter_dtype())
     margin = 1e-3 + 1e-4 * float(bounds.max()) if tokens else 0.0
     _break_ties(biases, mask.long(), scores_of(logits, options["scoring_func"]), top_k, margin, operands.generator())
-    text, vision = (draw(layouts(bias.clone())) for bias in biases)
+    text, vision = (laid_out(draw, bias.clone()) for bias in biases)
     if has_images:
-        options |= {"vision_bias": vision, "image_mask": draw(layouts(mask))}
+        options |= {"vision_bias": vision, "image_mask": laid_out(draw, mask)}
     return text, options
 
 

@@ -5,7 +5,7 @@ from torch import Tensor
 
 import hmops
 from hmops.testing._call import Call
-from hmops.testing.strategies._blocks import layouts
+from hmops.testing.strategies._blocks import laid_out
 from hmops.testing.strategies._operands import Operands, call_strategy, inverse_root
 
 
@@ -39,7 +39,7 @@ def swiglu(operands: Operands) -> Call:
     dim, limit = operands.choice(-1, 0), operands.choice(None, 0.75, 10.0)
     x = operands.tensor(*((2 * width, rows) if dim == 0 else (*operands.leading(rows), 2 * width)))
     if limit is not None and (near := (x.detach().abs() - limit).abs() < limit / 32).any():
-        x = operands.draw(layouts(torch.where(near, x * 1.125, x).detach())).requires_grad_()
+        x = laid_out(operands.draw, torch.where(near, x * 1.125, x).detach()).detach().requires_grad_()
     return Call(hmops.swiglu, x, dim=dim, limit=limit)
 
 

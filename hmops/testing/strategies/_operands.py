@@ -9,7 +9,7 @@ from torch import Tensor
 from hmops.core.checks import FLOATS, INTEGERS
 from hmops.reference.precision import wide_dtype
 from hmops.testing._call import Call
-from hmops.testing.strategies._blocks import layouts, magnitudes, rarely, seeds, sizes, st, tensors
+from hmops.testing.strategies._blocks import float_tensor, laid_out, magnitudes, rarely, seeds, sizes, st
 
 T = TypeVar("T")
 
@@ -66,13 +66,13 @@ class Operands:
     ) -> Tensor:
         """`at_most` bounds the extreme factor on `scale`, for an operand whose error an exponential magnifies."""
         dtype = dtype or self.dtype
-        return self.draw(tensors(shape, dtype, scale=scale * self.magnitude(dtype, at_most), requires_grad=grad))
+        return float_tensor(self.draw, shape, dtype, scale * self.magnitude(dtype, at_most)).requires_grad_(grad)
 
     def parameter(self, *shape: int, **options: Any) -> Tensor:
         return self.tensor(*shape, dtype=self.parameter_dtype(), **options)
 
     def indices(self, values: Tensor) -> Tensor:
-        return self.draw(layouts(values.to(self.choice(*reversed(INTEGERS)))))
+        return laid_out(self.draw, values.to(self.choice(*reversed(INTEGERS))))
 
     def index_list(self, values: list[int]) -> list[int] | Tensor:
         return self.indices(torch.tensor(values, dtype=torch.int64)) if self.flag() else values
@@ -83,7 +83,7 @@ class Operands:
             return tensor
         poisoned = tensor.detach().clone(memory_format=torch.contiguous_format)
         poisoned[unused] = torch.nan
-        return self.draw(layouts(poisoned)).detach().requires_grad_(tensor.requires_grad)
+        return laid_out(self.draw, poisoned).detach().requires_grad_(tensor.requires_grad)
 
 
 def inverse_root(length: int) -> float:

@@ -1,0 +1,46 @@
+import pytest
+import torch
+from hypothesis import settings
+from torch import Tensor
+
+import hmops
+from hmops.testing import Call, check_grads, check_op, strategies
+from tests.testing import planted
+
+QUICK = settings(max_examples=20, derandomize=True, database=None)
+
+
+def test_a_right_op_passes():
+    check_op(planted.defined(kernel=planted.forward, vjp_kernel=planted.vjp), planted.arguments(), settings=QUICK)
+
+
+def test_inputs_that_get_no_gradient_are_not_varied():
+    def vjp(d_y: Tensor, x: Tensor, w: Tensor):
+        return planted.vjp(d_y, x, w)[0]
+
+    op = hmops.define_op(planted.fresh_name(), planted.forward, vjp, lambda x: x, differentiable=["x"])
+    check_op(op, planted.arguments(), settings=settings(QUICK, max_examples=5))
+
+
+def test_a_wrong_vjp_shrinks_to_code_that_reproduces_it():
+    op = planted.defined(lambda d_y, x, w: planted.vjp(1.001 * d_y, x, w))
+    with pytest.raises(AssertionError, match="order 1, mode rev") as failure:
+        check_op(op, planted.arguments(), settings=QUICK)
+    note = "\n".join(failure.value.__notes__)
+    call = eval(note[note.index("Call(") : note.rindex(",\n)")], {"torch": torch, "Call": Call, op.__name__: op})
+    assert [tensor.shape for tensor in call.args] == [(1, 1), (1,)]
+    with pytest.raises(AssertionError, match="order 1, mode rev"):
+        check_grads(call)
+
+
+def test_an_uninitialised_tail_is_found_past_a_tile():
+    def kernel(x, w, out):
+        out.y[:, :16] = planted.forward(x, w)[:, :16]
+
+    with pytest.raises(AssertionError, match=r"NaN|nan|finite differences"):
+        check_op(planted.defined(kernel=kernel), planted.arguments(), order=1, settings=QUICK)
+
+
+def test_a_plain_function_is_refused():
+    with pytest.raises(TypeError, match="expected the result of define_op"):
+        check_op(torch.sin, strategies.sizes())

@@ -1,0 +1,136 @@
+"""`torch.ops.hmops.*` is public, so a primitive must not rely on the checks of the function in front of it."""
+
+import functools
+
+import pytest
+import torch
+from torch import Tensor
+
+import hmops
+from hmops.core import observers
+from hmops.core.primitive import registry
+from hmops.testing._catalogue import RECORDS
+from hmops.testing._flat import FlatCall, gradients, map_tensors, normal_cotangents
+
+PRIMITIVES = [primitive.name for name, primitive in registry.items() if name.startswith("hmops::")]
+each_primitive = pytest.mark.parametrize("name", PRIMITIVES)
+on_each_backend = pytest.mark.parametrize("backend", ["reference", "cpu"])
+
+# The axes that no other argument pins down, so that any size is a valid call.
+FREE_AXES = {
+    "mega_gate_route": {("logits", 0)},
+    "grouped_matmul": {("x", 0)},
+    "grouped_matmul_outer": {("x", 0), ("weight", 1), ("group_list", 0)},
+    "mhc_pre": {("x", 0)},
+    "mhc_head": {("x", 0)},
+    "sinkhorn": {("h_res", 0)},
+    "dsa_dense_indexer_lse": {("index_key", 0)},
+    "dsa_dense_attention_lse": {("key", 1)},
+    "moe_token_permute": {("tokens", 1), ("indices", 1)},
+    "moe_token_unpermute": {("permuted_tokens", 1)},
+    "swiglu": {("x", 0)},
+}
+
+
+@functools.cache
+def valid_calls():
+    """The arguments by name of each primitive's first call in the catalogue, forward and backward."""
+    calls = []
+    with hmops.backend("reference"), observers.observe(calls.append):
+        for record in RECORDS:
+            call = FlatCall(record.call, record.args(), None)
+            leaves = call.leaves(call.tensors)
+            outputs = call(*leaves)
+            gradients(outputs, leaves, normal_cotangents(outputs))
+        torch.ops.hmops.grouped_matmul_accumulate_(
+            torch.zeros(2, 3, 4), torch.ones(3, 7), torch.ones(7, 4), torch.tensor([2, 6]), 0
+        )
+    named = [(c.primitive, map_tensors(Tensor.detach, c.args)) for c in reversed(calls)]
+    return {primitive.name: dict(zip(primitive.names, args, strict=True)) for primitive, args in named}
+
+
+def run(name, backend, batch_dims=0, **changes):
+    return getattr(torch.ops.hmops, name)(
+        *(valid_calls()[name] | changes).values(), backend=backend, batch_dims=batch_dims
+    )
+
+
+def tensors_of(name):
+    return [(key, value) for key, value in valid_calls()[name].items() if isinstance(value, Tensor)]
+
+
+def is_refused(name, backend, **changes):
+    try:
+        run(name, backend, **changes)
+    except (ValueError, TypeError) as error:
+        return str(error).startswith(name.removesuffix("_backward"))
+    return False
+
+
+@each_primitive
+@on_each_backend
+def test_a_short_axis_is_refused(name, backend):
+    run(name, backend)
+    accepted = {
+        (key, axis)
+        for key, tensor in tensors_of(name)
+        for axis, size in enumerate(tensor.shape)
+        if not is_refused(name, backend, **{key: tensor.narrow(axis, 0, size - 1).clone()})
+    }
+    assert accepted == FREE_AXES.get(name, set())
+
+
+@each_primitive
+@on_each_backend
+def test_a_wrong_rank_or_kind_of_dtype_is_refused(name, backend):
+    for key, tensor in tensors_of(name):
+        assert is_refused(name, backend, **{key: tensor.to(torch.int16)}), key
+        assert is_refused(name, backend, **{key: tensor.new_zeros(() if tensor.ndim else (2,))}), key
+
+
+@each_primitive
+@pytest.mark.parametrize("batch_dims", [-1, 9])
+def test_batch_axes_that_are_not_there_are_refused(name, batch_dims):
+    assert is_refused(name, "auto", batch_dims=batch_dims)
+
+
+@pytest.mark.parametrize("name", [name for name in PRIMITIVES if name.endswith("_backward")])
+def test_a_wrong_list_of_wanted_gradients_is_refused(name):
+    assert is_refused(name, "auto", wanted=[])
+    assert is_refused(name, "auto", wanted=[True] * 9)
+
+
+COUNTS = [
+    (name, key)
+    for name in PRIMITIVES
+    for key in registry[f"hmops::{name}"].names
+    if key in ("top_k", "num_stream", "group_list_type")
+]
+
+
+@pytest.mark.parametrize(("name", "key"), COUNTS)
+@pytest.mark.parametrize("value", [-1, 2**40])
+def test_a_count_out_of_range_is_refused(name, key, value):
+    assert is_refused(name, "auto", **{key: value})
+
+
+ADDRESSES = [
+    *[(f"grouped_matmul{form}", "group_list") for form in ("", "_outer", "_accumulate_")],
+    *[(name, key) for name in PRIMITIVES if name.startswith("dsa") for key in ("query_lengths", "key_lengths")],
+    ("mega_gate_backward", "indices"),
+    ("mega_gate_route_backward", "indices"),
+    ("moe_token_permute_backward", "sorted_indices"),
+    ("moe_token_unpermute", "sorted_indices"),
+    ("moe_token_unpermute_backward", "sorted_indices"),
+]
+
+
+@pytest.mark.parametrize(("name", "key"), ADDRESSES)
+@pytest.mark.parametrize("value", [-1, 21, 2**31 - 1, -(2**31), 2**32, 2**63 - 1])
+@on_each_backend
+def test_a_list_or_index_that_points_outside_raises(name, key, value, backend):
+    addresses = valid_calls()[name][key].clone()
+    addresses.view(-1)[-1] = min(value, torch.iinfo(addresses.dtype).max)
+    with pytest.raises((ValueError, IndexError, RuntimeError)) as refusal:
+        run(name, backend, **{key: addresses})
+    assert refusal.type is not hmops.BackendError
