@@ -1,15 +1,21 @@
 // Cuts products into tasks for the threads, and each task into blocks for the caches.
 //
 // A task is a rectangle of c. For each slice of the depth, its rows of a are packed for the second cache. Then b is
-// packed a few panels at a time for the first, just before use, so a thin product reads its large operand only once.
+// packed a few panels at a time for the first, just before use. A thin task does not pack b at all.
 #include "gemm.h"
+
+#include "gemm_thin.h"
 
 namespace hmops {
 namespace {
 
 constexpr Index kTaskRows = 192, kTaskColumns = 512;  // each pays for packing the other operand, at about 2%
 constexpr Index kSlice = kResident / kPanel;          // the depth at which one panel of b is resident
-constexpr Index kThinRows = 24, kThinSlice = 64;
+constexpr Index kThinRows = 24, kThinDepth = 32;      // at most, and at least
+// The depth of a thin task's slice. Rows of b that lie a power of two apart share a few sets of the first cache.
+constexpr Index kSliceOfRows = 64, kSliceOfColumns = 512;
+
+enum class Method { Packed, ByRows, ByColumns };
 
 struct Task {
   const Product* product;
@@ -19,9 +25,14 @@ struct Task {
   // In vector operations. Packing and storing count as a few more rows and a little more depth.
   double cost() const { return double(rows + 8) * (depth() + 8) * ceil_div(columns, kLanes); }
 
-  // A thin task waits for memory, so it takes few rows of b at a time, and whole cache lines of them.
+  Method method() const {
+    if (rows > kThinRows || depth() < kThinDepth) return Method::Packed;
+    return product->b.column_step == 1 ? Method::ByRows : product->b.row_step == 1 ? Method::ByColumns : Method::Packed;
+  }
   Index slice() const {
-    const Index most = rows <= kThinRows && product->b.column_step == 1 ? kThinSlice : kSlice;
+    const Index most = method() == Method::Packed   ? kSlice
+                       : method() == Method::ByRows ? kSliceOfRows
+                                                    : kSliceOfColumns;
     return depth() == 0 ? 1 : round_up(ceil_div(depth(), ceil_div(depth(), most)), kLanes);
   }
   Matrix a(Index k) const { return product->a.block(row, k, rows, slice()); }
@@ -47,12 +58,17 @@ std::vector<Task> tasks_of(const std::vector<Product>& products, Index most_colu
   return tasks;
 }
 
-// The way out for sums that tiles cannot store: a ragged last panel, or columns that are not consecutive.
+// The way out for sums that tiles do not store themselves.
 void unpack(Rows<float> sums, const Matrix& c) {
   dispatch(c.dtype, [&](auto type) {
     for (Index row = 0; row < c.rows; ++row) {
+      const float* from = sums[row];
       auto* to = static_cast<decltype(type)*>(c.data) + row * c.row_step;
-      for (Index i = 0; i < c.columns; ++i) store(to + i * c.column_step, sums[row][i]);
+      if (c.column_step == 1) {
+        for_vectors(c.columns, [=](Index i, auto lanes) { store(to + i, load(from + i), lanes); });
+      } else {
+        for (Index i = 0; i < c.columns; ++i) store(to + i * c.column_step, from[i]);
+      }
     }
   });
 }
@@ -77,49 +93,59 @@ class Worker {
     const Index slice = task.slice();
     for (Index k = 0; k == 0 || k < task.depth(); k += slice) {
       const bool is_last = k + slice >= task.depth();
-      const Index steps = PackedProduct{task.rows, task.a(k).columns, task.columns, {}, {}}.steps();
-      Prefetcher prefetcher;
-      if (!is_last) prefetcher = {task.b(k + slice), task.a(k + slice), steps};
-      if (is_last && next) prefetcher = {next->b(0), next->a(0), steps};
-      run_slice(task, k, is_last, prefetcher);
+      const Task* ahead = is_last ? next : &task;
+      const Index k_ahead = is_last ? 0 : k + slice;
+      run_slice(task, k, is_last, ahead ? ahead->a(k_ahead) : Matrix{}, ahead ? ahead->b(k_ahead) : Matrix{});
     }
   }
 
  private:
-  void run_slice(const Task& task, Index k, bool is_last, Prefetcher& prefetcher) {
+  void run_slice(const Task& task, Index k, bool is_last, const Matrix& next_a, const Matrix& next_b) {
     const Matrix a = task.a(k), b = task.b(k), c = task.c();
     const Rows<float> packed_a{a_, packed_step(a.columns)};
-    pack(a, packed_a, a.columns);
+    pack(a, packed_a, 0);
+    Prefetcher prefetcher(next_b, next_a, PackedProduct{c.rows, a.columns, c.columns, {}, {}}.steps());
 
+    const Method method = task.method();
     // The same in every slice of a task, for it fixes the layout of the sums.
-    const Index most = kResident / std::max<Index>(1, std::min(task.slice(), task.depth())) / kPanel * kPanel;
+    const Index resident = kResident / std::max<Index>(1, std::min(task.slice(), task.depth())) / kPanel * kPanel;
+    const Index most = method == Method::Packed ? resident : kTaskColumns;
     for (Index column = 0, width; column < c.columns; column += width) {
+      // Whole panels, and then a ragged one.
       width = std::clamp((c.columns - column) / kPanel * kPanel, kPanel, most);
-      const Matrix target = c.block(0, column, c.rows, width);
-      const bool is_direct = target.columns == width && target.column_step == 1;
+      const Matrix target = c.block(0, column, c.rows, width), part = b.block(0, column, b.rows, width);
+      const bool is_whole = target.columns == width, is_direct = is_whole && target.column_step == 1;
       const Rows<float> sums{sums_ + column * c.rows, width};
-      PackedProduct product{c.rows, a.columns, width, packed_a, {b_, width}};
-      pack(b.block(0, column, b.rows, width), product.b, width);
 
-      if (k > 0) {
-        product.start = sums;
-      } else if (task.product->bias) {
-        product.start = {bias_ + column, 0};
-      } else if (task.product->accumulates) {
-        product.start = is_direct ? Rows<float>{static_cast<float*>(target.data), target.row_step} : sums;
-        if (!is_direct) pack(target, sums, width);
-      }
-
-      if (is_last && is_direct) {
-        dispatch(c.dtype, [&](auto type) {
-          using T = decltype(type);
-          multiply(product, Rows<T>{static_cast<T*>(target.data), target.row_step}, prefetcher);
-        });
+      const Rows<float> start = k > 0 ? sums : first_start(*task.product, target, column, is_direct, sums);
+      if (method == Method::ByColumns) {
+        multiply_by_columns({c.rows, packed_a, part, start, sums}, next_b);
+      } else if (method == Method::ByRows && is_whole) {
+        multiply_by_rows({c.rows, packed_a, part, start, sums}, prefetcher);
       } else {
+        const PackedProduct product{c.rows, a.columns, width, packed_a, {b_, width}, start};
+        pack(part, product.b, width);
+        if (is_last && is_direct) {
+          dispatch(c.dtype, [&](auto type) {
+            using T = decltype(type);
+            multiply(product, Rows<T>{static_cast<T*>(target.data), target.row_step}, prefetcher);
+          });
+          continue;
+        }
         multiply(product, sums, prefetcher);
-        if (is_last) unpack(sums, target);
       }
+      if (is_last) unpack(sums, target);
     }
+  }
+
+  // What the first slice adds to: the bias, the target's present values, or nothing.
+  Rows<float> first_start(const Product& product, const Matrix& target, Index column, bool is_direct,
+                          Rows<float> sums) {
+    if (product.bias) return {bias_ + column, 0};
+    if (!product.accumulates) return {};
+    if (is_direct) return {static_cast<float*>(target.data), target.row_step};
+    pack(target, sums, sums.step);
+    return sums;
   }
 
   Buffer<float> a_, sums_;

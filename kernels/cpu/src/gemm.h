@@ -24,15 +24,18 @@ constexpr Index kPanel = kTileVectors * kLanes;  // a tile's columns
 constexpr Index kResident = 4096;
 
 // start + a·b in float32. Keep depth·columns near kResident or below.
-struct PackedProduct {
+template <class B>
+struct InnerProduct {
   Index rows, depth, columns;  // the columns are whole panels
-  Rows<float> a, b;
+  Rows<float> a;
+  Rows<B> b;
   Rows<float> start = {};  // none for zero; it may be the target
 
   // How often multiplying it calls Prefetcher::step.
   static constexpr Index kDepthOfStep = 4;
   Index steps() const { return ceil_div(rows, kTileRows) * ceil_div(columns, kPanel) * (depth / kDepthOfStep); }
 };
+using PackedProduct = InnerProduct<float>;
 
 // On the calling thread. T is float, BFloat16 or Float16.
 template <class T>

@@ -15,7 +15,7 @@ LAYOUTS = ("rows", "transposed", "scattered")
 # Every height of a tile, both sides of a thin task and of a whole one, and a depth of more than one slice for type 2.
 SIZES = torch.tensor([1, 2, 0, 3, 4, 5, 6, 7, 13, 24, 25, 0, 192, 193, 523])
 ROWS = int(SIZES.sum()) + 9
-WIDTHS = [(1, 1), (3, 16), (65, 33), (257, 17), (7, 530), (530, 64)]
+WIDTHS = [(1, 1), (3, 16), (65, 33), (257, 17), (7, 530), (530, 64), (32, 530), (1030, 3)]
 
 
 def assert_equal(actual, expected):
@@ -48,6 +48,16 @@ def test_type_2_is_exact(dtype, rows, columns):
         accumulate_op(main_grad, *operands, SIZES, 1)
         assert_equal(main_grad, start + expected)
         assert main_grad._base.isnan().sum() == main_grad._base.numel() - main_grad.numel()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_sums_round_to_nearest_even_and_keep_nans(dtype):
+    high = torch.arange(-(2**15), 2**15, dtype=torch.int32) << 16
+    low = torch.tensor([0, 0x1000, 0x3000, 0x7FFF, 0x8000, 0x8001, 0xFFFF], dtype=torch.int32)
+    bias = (low[:, None] | high).view(torch.float32)
+    x, weight = torch.zeros(len(low), 1, dtype=dtype), torch.zeros(len(low), 1, len(high), dtype=dtype)
+    y = hmops.grouped_matmul(x, weight, bias, [1] * len(low), 0, 1)
+    torch.testing.assert_close(y, bias.to(dtype), rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("sizes", [[3], [40], SIZES.tolist()], ids=["thin", "one", "many"])

@@ -1,0 +1,115 @@
+// The innermost loops of a matrix product: a tile of sums in registers, fed a column of a and a row of b at a time.
+#pragma once
+
+#include "gemm.h"
+
+namespace hmops {
+
+// Calls body(row, pointer to the row).
+template <int Height, class T, class Body>
+HMOPS_INLINE void for_rows(Rows<T> rows, const Body& body) {
+#pragma GCC unroll 8
+  for (int row = 0; row < Height; ++row, advance(rows.data, rows.step)) body(row, rows.data);
+}
+
+template <int Height, class B>
+struct Tile {
+  Vec sums[Height][kTileVectors] = {};
+  const float* a[Height];
+  const B* b;
+
+  HMOPS_INLINE void add_outer(Index k, Index b_step) {
+#pragma GCC unroll 8
+    for (int row = 0; row < Height; ++row) {
+#pragma GCC unroll 4
+      for (int v = 0; v < kTileVectors; ++v) sums[row][v] = fma(a[row][k], load(b + v * kLanes), sums[row][v]);
+    }
+    advance(b, b_step);
+  }
+
+  // Moves on through `Depth` columns of a and rows of b.
+  template <int Depth>
+  HMOPS_INLINE void add_next(Index b_step) {
+    if constexpr (std::is_same_v<B, float>) {
+#pragma GCC unroll 8
+      for (int k = 0; k < Depth; ++k) add_outer(k, b_step);
+    } else {  // widening takes the last register, and GCC would spill the unrolled loop
+#pragma GCC unroll 1
+      for (int k = 0; k < Depth; ++k) add_outer(k, b_step);
+    }
+#pragma GCC unroll 8
+    for (int row = 0; row < Height; ++row) advance(a[row], Depth);
+  }
+
+  // Calls body(sum, its address in `rows`).
+  template <class T, class Body>
+  HMOPS_INLINE void for_sums(Rows<T> rows, const Body& body) {
+    for_rows<Height>(rows, [&](int row, T* address) HMOPS_INLINE_LAMBDA {
+#pragma GCC unroll 4
+      for (int v = 0; v < kTileVectors; ++v) body(sums[row][v], address + v * kLanes);
+    });
+  }
+};
+
+// A product of `Height` rows. It stores only float32: with a conversion in the same function, GCC spills the sums.
+template <int Height, class B>
+__attribute__((noinline)) void multiply_strip(const InnerProduct<B>& strip, Rows<float> target,
+                                              Prefetcher& prefetcher) {
+  constexpr Index kUnroll = PackedProduct::kDepthOfStep;
+  const Index b_step = strip.b.step;
+  for (Index column = 0; column < strip.columns; column += kPanel) {
+    const Rows<float> start = strip.start.from(0, column), to = target.from(0, column);
+    if (start.data) for_rows<Height>(start, [](int, float* line) { __builtin_prefetch(line); });
+    for_rows<Height>(to, [](int, float* line) { __builtin_prefetch(line, 1); });
+
+    Tile<Height, B> tile;
+    for_rows<Height>(strip.a, [&](int row, float* a) { tile.a[row] = a; });
+    tile.b = strip.b.data + column;
+    for (size_t steps = size_t(strip.depth) / kUnroll; steps > 0; --steps) {
+      prefetcher.step();
+      tile.template add_next<kUnroll>(b_step);
+    }
+#pragma GCC unroll 1
+    for (size_t rest = size_t(strip.depth) % kUnroll; rest > 0; --rest) tile.template add_next<1>(b_step);
+
+    // Added last, so that a long sum is one of short sums and loses fewer bits.
+    if (start.data) tile.for_sums(start, [](Vec& sum, float* address) HMOPS_INLINE_LAMBDA { sum += load(address); });
+    tile.for_sums(to, [](Vec sum, float* address) HMOPS_INLINE_LAMBDA { store(address, sum); });
+  }
+}
+
+// Calls body(height, strip, first row) on strips of at most kTileRows, whose height is a constant.
+template <class B, class Body>
+HMOPS_INLINE void for_strips(const InnerProduct<B>& product, const Body& body) {
+  InnerProduct<B> strip = product;
+  for (Index row = 0; row < product.rows; row += strip.rows) {
+    // The last two strips share their rows evenly: a low one has too few sums to hide the latency of an fma.
+    const Index left = product.rows - row;
+    strip.rows = left <= kTileRows ? left : std::min<Index>(kTileRows, ceil_div(left, 2));
+    strip.a = product.a.from(row, 0);
+    strip.start = product.start.from(row, 0);
+    static_assert(kTileRows == 6);
+    switch (strip.rows) {
+      case 1:
+        body(std::integral_constant<int, 1>{}, strip, row);
+        break;
+      case 2:
+        body(std::integral_constant<int, 2>{}, strip, row);
+        break;
+      case 3:
+        body(std::integral_constant<int, 3>{}, strip, row);
+        break;
+      case 4:
+        body(std::integral_constant<int, 4>{}, strip, row);
+        break;
+      case 5:
+        body(std::integral_constant<int, 5>{}, strip, row);
+        break;
+      case 6:
+        body(std::integral_constant<int, 6>{}, strip, row);
+        break;
+    }
+  }
+}
+
+}  // namespace hmops
