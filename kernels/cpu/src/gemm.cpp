@@ -4,6 +4,8 @@
 // packed a few panels at a time for the first, just before use. A thin task does not pack b at all.
 #include "gemm.h"
 
+#include <mutex>
+
 #include "gemm_thin.h"
 
 namespace hmops {
@@ -152,11 +154,23 @@ class Worker {
   alignas(64) float b_[kResident], bias_[kTaskColumns];
 };
 
-// Consecutive tasks of one worker, which the others take over when they run out. A worker that stays in its own stretch
-// knows what to prefetch, and does not fault on the same fresh page as its neighbour.
-struct alignas(64) Stretch {
-  std::atomic<Index> next{0};
-  Index end = 0;
+// Consecutive tasks, which their owner takes from the front and idle workers from the back. So each knows what to
+// prefetch, and two seldom fault on the same fresh huge page, which both would have to clear.
+class alignas(64) Stretch {
+ public:
+  void assign(const Task* begin, const Task* end) { begin_ = begin, end_ = end; }
+
+  // A task and the one that would follow it. Either may be null.
+  std::pair<const Task*, const Task*> take(bool is_owner) {
+    const std::lock_guard lock(mutex_);
+    if (begin_ == end_) return {};
+    const Task* task = is_owner ? begin_++ : --end_;
+    return {task, begin_ == end_ ? nullptr : is_owner ? begin_ : end_ - 1};
+  }
+
+ private:
+  std::mutex mutex_;
+  const Task *begin_ = nullptr, *end_ = nullptr;
 };
 
 }  // namespace
@@ -179,17 +193,19 @@ void multiply(std::vector<Product> products) {
   std::vector<Stretch> stretches(workers);
   double cost = 0;
   for (Index worker = 0, task = 0, count = tasks.size(); worker < workers; ++worker) {
-    stretches[worker].next = task;
+    const Index first = task;
     const double limit = worker + 1 == workers ? kInfinity : total * (worker + 1) / workers;
     while (task < count && cost < limit) cost += tasks[task++].cost();
-    stretches[worker].end = task;
+    stretches[worker].assign(tasks.data() + first, tasks.data() + task);
   }
   parallel(workers, [&](int index) {
     Worker worker(tasks);
     for (int turn = 0; turn < workers; ++turn) {
       Stretch& stretch = stretches[(index + turn) % workers];
-      for (Index task; (task = stretch.next.fetch_add(1, std::memory_order_relaxed)) < stretch.end;) {
-        worker.run(tasks[task], task + 1 < stretch.end ? &tasks[task + 1] : nullptr);
+      while (true) {
+        const auto [task, next] = stretch.take(turn == 0);
+        if (!task) break;
+        worker.run(*task, next);
       }
     }
   });
