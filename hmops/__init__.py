@@ -1,6 +1,6 @@
 """Fused ops of DeepSeek-style training that work under torch.compile, vmap and every other transform."""
 
-from hmops import nn
+from hmops import diagnostics, nn
 from hmops.core.backends import BackendError, backend
 from hmops.core.define import define_op
 from hmops.core.explain import explain
@@ -24,6 +24,7 @@ __all__ = [
     "backend",
     "build_mega_gate_plan",
     "define_op",
+    "diagnostics",
     "dsa_dense_indexer_kl_loss",
     "dsa_dense_indexer_lse",
     "explain",

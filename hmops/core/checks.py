@@ -18,7 +18,7 @@ def check_shape(name: str, spec: Spec | Tensor, *axes: Any) -> None:
     shape = tuple(spec.shape)
     trailing = axes[1:] if axes and axes[0] is ... else axes
     rank_fits = len(shape) >= len(trailing) if len(trailing) < len(axes) else len(shape) == len(axes)
-    pairs = zip(reversed(shape), reversed(trailing), strict=False)
+    pairs = zip(shape[len(shape) - len(trailing) :], trailing, strict=True) if rank_fits else ()
     if not rank_fits or not all(isinstance(axis, str) or size == axis for size, axis in pairs):
         expected = ", ".join("..." if axis is ... else str(axis) for axis in axes)
         raise ValueError(f"{name} has shape {list(shape)}, expected [{expected}]")

@@ -32,6 +32,8 @@ class FromReference:
         return args
 
     def vjp(self, saved: Sequence[Any], cotangents: Tensors, needed: Sequence[bool], options: Options) -> Tensors:
+        # A view sheds the wrappers of torch.func levels that have exited, which torch.func.vjp would trip over.
+        saved = [arg.view_as(arg) if isinstance(arg, Tensor) else arg for arg in saved]
         varied = [i for i, name in enumerate(self.primitive.names) if needed[i] and name in self.inputs]
         seeds = {i: cotangent for i, cotangent in enumerate(cotangents) if cotangent is not None}
         gradients: dict[int, Tensor] = {}

@@ -72,7 +72,7 @@ def dsa_dense_indexer_kl_loss(
     if layout == "BSND" and lengths[0] is not None:
         tokens = lengths[0].sum().clamp(min=1).to(kl.device, kl.dtype).unsqueeze(0)
     else:
-        tokens = torch.sym_max(index_query.shape[0] * (index_query.shape[1] if layout == "BSND" else 1), 1)
+        tokens = max(index_query.shape[0] * (index_query.shape[1] if layout == "BSND" else 1), 1)
     return (kl.unsqueeze(-1) * (loss_coefficient / tokens)).sum()  # torch cannot scale an empty vmap of scalars
 
 

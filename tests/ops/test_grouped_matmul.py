@@ -6,6 +6,7 @@ import torch.nn.functional as F
 import hmops
 
 
+@pytest.mark.skipif(not hasattr(F, "grouped_mm"), reason="this torch has no grouped_mm")
 @pytest.mark.parametrize("group_type", [0, 2])
 def test_agrees_with_torch_in_values_and_gradients(group_type):
     ends = torch.tensor([8, 8, 24, 40], dtype=torch.int32)

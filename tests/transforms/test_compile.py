@@ -67,20 +67,20 @@ def test_token_counts_and_group_lists_change_without_a_recompile(traced_op):
 
 def test_export_save_load_and_backward(traced_op):
     class Module(torch.nn.Module):
-        def forward(self, *args):
+        def forward(self, args):
             return traced_op.call(*args)
 
     first, other = traced_op.args(tokens=17), traced_op.args(tokens=23, seed=1)
     tokens = torch.export.Dim("tokens")
     sizes = {17: tokens, 34: 2 * tokens}
     varying = [{axis: sizes[size] for axis, size in enumerate(arg.shape) if size in sizes} for arg in first]
-    exported = torch.export.export(Module(), first, dynamic_shapes=(tuple(varying),))
+    exported = torch.export.export(Module(), (first,), dynamic_shapes=(tuple(varying),))
     torch.export.save(exported, stored := io.BytesIO())
     stored.seek(0)
     program = torch.export.load(stored)
     assert any(getattr(node.target, "namespace", "") == "hmops" for node in program.graph.nodes)
-    check_backward(traced_op, program.module(), other)
-    traced_op.check(exported.run_decompositions({}).module(), other, plain=traced_op.call)
+    check_backward(traced_op, lambda *args: program.module()(args), other)
+    traced_op.check(lambda *args: exported.run_decompositions({}).module()(args), other, plain=traced_op.call)
 
 
 def test_opcheck(traced_op):
