@@ -1,5 +1,6 @@
 """Each backend's kernels against the float64 reference, forward and backward."""
 
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -92,7 +93,7 @@ def compare_backends(
     """
     if isinstance(backends, str):
         raise TypeError(f"backends is a str, expected a list such as [{backends!r}]")
-    trial = _Trial(FlatCall(op, args, kwargs), cotangents or normal_cotangents, rounds_once)
+    trial = Trial(FlatCall(op, args, kwargs), cotangents or normal_cotangents, rounds_once)
     names = [REFERENCE, *sorted(known_names - {AUTO, REFERENCE})] if backends is None else backends
     comparisons = [trial.compare(name) for name in names]
     if backends is None and len(trial.primitives) > 1 and all(c.declined for c in comparisons[1:]):
@@ -121,7 +122,7 @@ def _chains_narrow_results(calls: Sequence[observers.Call]) -> bool:
     return bool(narrow([call.outputs for call in calls]) & narrow([call.args for call in calls]))
 
 
-class _Trial:
+class Trial:
     """One call. Its cotangents and its reference results are made once, for the first backend that serves it."""
 
     def __init__(self, call: FlatCall, make_cotangents: Cotangents, rounds_once: bool) -> None:
@@ -130,6 +131,7 @@ class _Trial:
         self.exact_inputs = [in_float64(tensor) for tensor in call.tensors]
         self.cotangents: Sequence[Tensor | None] | None = None
         self.expected: Tensors | None = None
+        self.noise = functools.cache(self._noise)
         self.primitives: set[str] = set()
 
     def compare(self, name: str) -> Comparison:
@@ -179,22 +181,26 @@ class _Trial:
         names += [f"the gradient of {self.call.names[i]}" for i in self.call.varied]
         slacks = [precision.slack(result) if result.is_floating_point() else 0.0 for result in expected]
 
-        def measure(i: int, result: Tensor) -> Deviation:
-            return deviation(names[i], result, expected[i], slacks[i], i >= len(outputs))
+        def measure(noise: Sequence[float]) -> tuple[Deviation, ...]:
+            return tuple(
+                deviation(names[i], result, expected[i], slacks[i] + 4 * noise[i], is_gradient=i >= len(outputs))
+                for i, result in enumerate((*outputs, *grads))
+            )
 
-        deviations = [measure(i, result) for i, result in enumerate((*outputs, *grads))]
-        if any(found.ratio > 1 for found in deviations):  # only now is the call's conditioning worth its price
-            slacks = [slack + 4 * noise for slack, noise in zip(slacks, self._noise(expected, precision), strict=True)]
-            deviations = [measure(i, result) for i, result in enumerate((*outputs, *grads))]
-        return tuple(deviations)
-
-    def _noise(self, expected: Tensors, precision: Precision) -> list[float]:
         noise = [0.0] * len(expected)
+        deviations = measure(noise)
         for seed in range(_NOISY_RUNS):
-            with NoisyArithmetic(precision, seed):
-                pairs = list(zip(self._reference(), expected, strict=True))
-            # A run in which the noise changed a discrete choice shows a jump, not a rounding error.
-            if all(a.is_floating_point() or torch.equal(a, b) for a, b in pairs):
-                spreads = [magnitude(a - b) if a.is_floating_point() else 0.0 for a, b in pairs]
-                noise = list(map(max, noise, spreads))
-        return noise
+            if all(found.ratio <= 1 for found in deviations):
+                break  # a noisy run is slow, and can only widen the tolerances
+            noise = list(map(max, noise, self.noise(precision, seed)))
+            deviations = measure(noise)
+        return deviations
+
+    def _noise(self, precision: Precision, seed: int) -> list[float]:
+        """How far one noisy run moves each result."""
+        assert self.expected is not None
+        with NoisyArithmetic(precision, seed):
+            pairs = list(zip(self._reference(), self.expected, strict=True))
+        # A run in which the noise changed a discrete choice shows a jump, not a rounding error.
+        jumped = any(not a.is_floating_point() and not torch.equal(a, b) for a, b in pairs)
+        return [magnitude(a - b) if a.is_floating_point() and not jumped else 0.0 for a, b in pairs]

@@ -23,7 +23,12 @@ class Call(partial):
         return "Call(\n" + "".join(f"    {part},\n" for part in parts) + ")"
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
-        printer.text(repr(self))
+        """Hypothesis calls this. Its own line breaks keep the indentation."""
+        first, *others = repr(self).splitlines()
+        printer.text(first)
+        for line in others:
+            printer.break_()
+            printer.text(line)
 
 
 def _source(value: Any, dtype: torch.dtype = torch.float64) -> str:

@@ -28,9 +28,9 @@ class NoisyArithmetic(TorchDispatchMode):
     def _perturbed(self, tensor: Tensor, size: float) -> Tensor:
         if tensor.dtype != torch.float64:
             return tensor
-        noise = torch.randn(tensor.shape, dtype=torch.float64, generator=self.generator, device="cpu")
+        noise = torch.randn(tensor.shape, dtype=torch.float32, generator=self.generator, device="cpu")
         # Zeros and infinities stay, for they are masks rather than results.
-        error = (size * tensor + _UNDERFLOW * tensor.sign()).nan_to_num(0, 0, 0)
+        error = tensor.sign().mul_(_UNDERFLOW).add_(tensor, alpha=size).nan_to_num_(0, 0, 0)
         return tensor.clone().addcmul_(noise, error)
 
     def __torch_dispatch__(

@@ -5,12 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-import torch
-
 from hmops.core.op import Op
+from hmops.core.primitive import is_float, registry
 from hmops.testing._backends import check_backends
 from hmops.testing._call import Call
-from hmops.testing._flat import FlatCall, failing_as, map_tensors
+from hmops.testing._flat import named_tensors
 from hmops.testing._grads import check_grads
 from hmops.testing._transforms import check_transforms
 
@@ -26,14 +25,14 @@ def check_op(
 ) -> None:
     """Give an op made with `define_op` the whole suite, on each tuple of `arguments` that Hypothesis draws.
 
-    That is `check_grads` up to `order`, `check_backends` and `check_transforms`, of which a few examples are compiled.
+    That is `check_backends`, `check_grads` up to `order` and `check_transforms`, of which a few examples are compiled.
     `settings` default to Hypothesis's current profile. A failure is shrunk, and printed as a `Call`.
     """
     from hmops.testing.strategies._blocks import hypothesis  # which explains itself if it is missing
 
     if not isinstance(op, Op):
         raise TypeError(f"check_op: op is a {type(op).__name__}, expected the result of define_op")
-    calls = arguments.map(lambda args: Call(op, *args))
+    calls = arguments.map(lambda args: _marked(op, args))
 
     def explore(check: Callable[[Call], None], **limits: Any) -> None:
         @hypothesis.settings(
@@ -50,24 +49,17 @@ def check_op(
         suite()
 
     def check_eagerly(call: Call) -> None:
-        if differentiable := _with_its_gradients(call):
-            check_grads(differentiable, order=order)
         check_backends(call)
+        if any(tensor.requires_grad for _, tensor in named_tensors(call.args)):
+            check_grads(call, order=order)
         check_transforms(call, transforms=("fake", "vmap", "adjoint"))
 
     explore(check_eagerly)
     explore(lambda call: check_transforms(call, transforms=("compile",)), max_examples=_COMPILED_EXAMPLES)
 
 
-def _with_its_gradients(call: Call) -> Call | None:
-    """The call with requires_grad on just the inputs that the op differentiates, or None if there is none."""
-    flat = FlatCall(call, (), None)
-    with torch.enable_grad(), failing_as(flat.name):
-        leaves = flat.leaves(flat.tensors)
-        sums = [output.sum() for output in flat(*leaves) if output.requires_grad]
-        if sums:
-            torch.autograd.backward(sums)
-    marked = iter([leaf.detach().requires_grad_(leaf.grad is not None) for leaf in leaves])
-    if all(leaf.grad is None for leaf in leaves):
-        return None
-    return Call(call.func, *map_tensors(lambda _: next(marked), call.args))
+def _marked(op: Op, args: Sequence[Any]) -> Call:
+    """The call with requires_grad on just the inputs that the op differentiates."""
+    primitive = registry[op.primitive.name()]
+    varied = {i for i, name in enumerate(primitive.names) if name in primitive.differentiable}
+    return Call(op, *(arg.detach().requires_grad_(i in varied) if is_float(arg) else arg for i, arg in enumerate(args)))

@@ -37,7 +37,7 @@ def test_an_uninitialised_tail_is_found_past_a_tile():
     def kernel(x, w, out):
         out.y[:, :16] = planted.forward(x, w)[:, :16]
 
-    with pytest.raises(AssertionError, match=r"NaN|nan|finite differences"):
+    with pytest.raises(AssertionError, match=r"backend planted: output 0 at \[0, 16\] is nan"):
         check_op(planted.defined(kernel=kernel), planted.arguments(), order=1, settings=QUICK)
 
 

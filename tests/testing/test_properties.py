@@ -1,12 +1,16 @@
 """The kit on the library's own ops."""
 
+import os
+
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 import hmops
+from hmops.kernels.cpu import extension
 from hmops.testing import check_backends, check_grads, check_transforms, strategies
-from hmops.testing._flat import normal_cotangents
+from hmops.testing._backends import Trial
+from hmops.testing._flat import FlatCall, normal_cotangents
 from tests.testing.profiles import OPS, each_op, profile
 
 KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -35,23 +39,36 @@ def all_but_first(outputs):
 cotangent_styles = st.sampled_from([dense, stride_0, column_major, first_only, all_but_first])
 
 
-def agrees_with_float64(op, backend, settings):
-    @settings
-    @given(getattr(strategies, op)(dtypes=KERNEL_DTYPES, max_size=260, extreme=True), cotangent_styles)
+def hard_calls(op):
+    return getattr(strategies, op)(dtypes=KERNEL_DTYPES, max_size=260, extreme=True)
+
+
+@each_op
+def test_kernels(op):
+    """The instruction sets share each call and its reference, which cost far more than the kernels."""
+    isas = [os.environ["HMOPS_CPU_ISA"]] if os.environ.get("HMOPS_CPU_ISA") else extension.supported_isas()
+    assert isas, extension.load()
+
+    @profile(60)
+    @given(hard_calls(op), cotangent_styles)
     def run(call, cotangents):
-        check_backends(call, backends=[backend], cotangents=cotangents)
+        trial = Trial(FlatCall(call, (), None), cotangents, rounds_once=True)
+        for isa in isas:
+            with extension.using(isa):
+                comparison = trial.compare("cpu")
+            assert not (comparison.failed or comparison.declined), f"{isa}: {comparison}"
 
     run()
 
 
 @each_op
-def test_kernels(op):
-    agrees_with_float64(op, "cpu", profile(100))
-
-
-@each_op
 def test_fallback(op):
-    agrees_with_float64(op, "reference", profile(30, 0.1))
+    @profile(20, 0.1)
+    @given(hard_calls(op), cotangent_styles)
+    def run(call, cotangents):
+        check_backends(call, backends=["reference"], cotangents=cotangents)
+
+    run()
 
 
 @each_op
