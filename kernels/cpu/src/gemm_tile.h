@@ -56,11 +56,14 @@ template <int Height, class B>
 __attribute__((noinline)) void multiply_strip(const InnerProduct<B>& strip, Rows<float> target,
                                               Prefetcher& prefetcher) {
   constexpr Index kUnroll = PackedProduct::kDepthOfStep;
+  constexpr Index kDepthToPrefetch = 16;  // a shallower tile is done before the lines would come
   const Index b_step = strip.b.step;
   for (Index column = 0; column < strip.columns; column += kPanel) {
     const Rows<float> start = strip.start.from(0, column), to = target.from(0, column);
-    if (start.data) for_rows<Height>(start, [](int, float* line) { __builtin_prefetch(line); });
-    for_rows<Height>(to, [](int, float* line) { __builtin_prefetch(line, 1); });
+    if (strip.depth >= kDepthToPrefetch) {
+      if (start.data) for_rows<Height>(start, [](int, float* line) { __builtin_prefetch(line); });
+      for_rows<Height>(to, [](int, float* line) { __builtin_prefetch(line, 1); });
+    }
 
     Tile<Height, B> tile;
     for_rows<Height>(strip.a, [&](int row, float* a) { tile.a[row] = a; });

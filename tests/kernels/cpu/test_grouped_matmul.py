@@ -74,6 +74,26 @@ def test_the_bits_do_not_depend_on_the_threads(sizes):
         torch.testing.assert_close(step(count), step(1), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("mapped", range(4), ids=["x", "weight", "bias", "group_list"])
+def test_samples_in_one_call_equal_a_loop(mapped):
+    lists = torch.tensor([[[3, 0, 9], [0, 30, 0], [1, 1, 1]], [[0, 0, 0], [2, 2, 26], [9, 8, 7]]])
+    batches = [*(whole_numbers(2, 3, *shape) for shape in [(30, 40), (3, 40, 17), (3, 17)]), lists]
+
+    def both_types(operand):
+        x, weight, bias, sizes = (operand if i == mapped else batch[0, 0] for i, batch in enumerate(batches))
+        y = hmops.grouped_matmul(x, weight, bias, sizes, 0, 1)
+        return torch.cat([y.flatten(), hmops.grouped_matmul(x.mT, y, None, sizes, 2, 1).flatten()])
+
+    looped = torch.stack([both_types(sample) for sample in batches[mapped].flatten(0, 1)])
+    assert_equal(torch.vmap(torch.vmap(both_types))(batches[mapped]).flatten(0, 1), looped)
+
+
+def test_every_samples_list_is_checked():
+    x, weight = torch.ones(4, 2), torch.ones(2, 2, 2)
+    with pytest.raises(ValueError, match="falls from 3 to 1"):
+        torch.vmap(lambda ends: hmops.grouped_matmul(x, weight, None, ends))(torch.tensor([[1, 4], [3, 1]]))
+
+
 @pytest.mark.parametrize("are_sizes", [False, True])
 @pytest.mark.parametrize("values", [[-5, 4, 2], [7, 2**63 - 1, 2**63 - 1], [3, -(2**63), 40]])
 def test_a_bad_list_is_clamped_below_the_checks(values, are_sizes):
