@@ -10,6 +10,7 @@ from hmops.kernels.cpu.extension import native
 from hmops.ops.dsa_primitives import attention_lse_op
 from hmops.reference import dsa as reference
 from hmops.testing import check_backends
+from tests.backends.test_offsets import _buffer
 from tests.kernels.cpu.products import each_dtype, isa, laid_out, threads, whole_numbers  # noqa: F401
 
 # Queries and keys of each document. A panel has 8 to 32 queries, a block up to 128, and a tile 192 keys.
@@ -77,6 +78,14 @@ def test_strides_change_no_bit(layout):
     tensors, lengths = draw([(37, 41)], torch.bfloat16)
     strided = [laid_out(tensor.transpose(0, -2), layout).transpose(0, -2) for tensor in tensors]
     torch.testing.assert_close(step(strided, lengths), step(tensors, lengths), rtol=0, atol=0)
+
+
+def test_tokens_that_lie_past_2_to_the_31():
+    tensors, lengths = draw([(200, 200)], torch.bfloat16)
+    tensors[2] = tensors[2].bfloat16()
+    room = _buffer(torch.bfloat16, "cpu")
+    far = [room[100 * i :].as_strided(t.shape, (3 * 2**22, *t.stride()[1:])).copy_(t) for i, t in enumerate(tensors)]
+    torch.testing.assert_close(step([t.detach() for t in far], lengths), step(tensors, lengths), rtol=0, atol=0)
 
 
 def test_the_indexer_and_the_attention_may_differ_in_dtype():

@@ -9,6 +9,7 @@ import hmops
 from hmops.kernels.cpu.extension import native
 from hmops.ops.grouped_matmul_primitives import accumulate_op
 from hmops.reference import grouped_matmul as reference
+from tests.backends.test_offsets import _buffer
 from tests.kernels.cpu.products import each_dtype, isa, laid_out, threads, whole_numbers  # noqa: F401
 
 LAYOUTS = ("rows", "transposed", "scattered")
@@ -72,6 +73,15 @@ def test_the_bits_do_not_depend_on_the_threads(sizes):
 
     for count in (2, 5):
         torch.testing.assert_close(step(count), step(1), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("rows", [5, 30], ids=["thin", "packed"])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_weights_whose_lines_lie_past_2_to_the_31(rows, transposed):
+    x, values = whole_numbers(rows, 48, dtype=torch.bfloat16), whole_numbers(1, 48, 48, dtype=torch.bfloat16)
+    far = _buffer(torch.bfloat16, "cpu").as_strided(values.shape, (0, 2**26, 1)).copy_(values)
+    far, values = (far.mT, values.mT) if transposed else (far, values)
+    assert_equal(hmops.grouped_matmul(x, far, None, [rows]), x.float() @ values[0].float())
 
 
 @pytest.mark.parametrize("mapped", range(4), ids=["x", "weight", "bias", "group_list"])
