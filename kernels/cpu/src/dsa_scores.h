@@ -61,8 +61,10 @@ class Dots {
   // Meanwhile it prefetches the queries of `next_head` and `next_panel`, which wrap around.
   void compute(Index head, const Patch& patch, Rows<float> target, Index next_head, Index next_panel) const {
     const PackedProduct product{patch.keys, width_, kPanel, packed_keys(), packed_queries(head, patch.panel)};
-    Prefetcher prefetcher(matrix_of(packed_queries(next_head % heads(), next_panel % panels_), width_, kPanel), {},
-                          product.steps());
+    const Rows<float> next = packed_queries(next_head % heads(), next_panel % panels_);
+    Prefetcher prefetcher;
+    // A single strip has no time to hide the requests in.
+    if (patch.keys > kTileRows) prefetcher = {matrix_of(next, width_, kPanel), {}, product.steps()};
     multiply(product, target, prefetcher);
   }
 
