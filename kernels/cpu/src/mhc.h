@@ -51,10 +51,11 @@ class Chunked {
  public:
   static constexpr Index kMostColumns = 1024;
 
-  Chunked(Index rows, Index width)
+  // Chunks of about `floats` numbers.
+  Chunked(Index rows, Index width, Index floats)
       : rows(rows),
         width(width),
-        columns(columns_of_chunk(rows, width)),
+        columns(columns_of_chunk(floats / rows, width)),
         step(packed_step(columns)),
         data_(chunks() * rows * step) {}
 
@@ -65,9 +66,9 @@ class Chunked {
   const Index rows, width, columns, step;
 
  private:
-  static Index columns_of_chunk(Index rows, Index width) {
-    constexpr Index kFloats = 24 * 1024, kUnit = 32;  // the unit is whole vectors and panels on every instruction set
-    const Index most = std::clamp(kFloats / rows / kUnit * kUnit, kUnit, kMostColumns);
+  static Index columns_of_chunk(Index wish, Index width) {
+    constexpr Index kUnit = 32;  // the unit is whole vectors and panels on every instruction set
+    const Index most = std::clamp(wish / kUnit * kUnit, kUnit, kMostColumns);
     return round_up(ceil_div(width, ceil_div(width, most)), kUnit);
   }
 
@@ -75,8 +76,8 @@ class Chunked {
 };
 
 // phi ⊙ gamma, with zeros past the last column.
-inline Chunked folded(const Tensor& phi, const Tensor& gamma) {
-  Chunked result(phi.size[0], phi.size[1]);
+inline Chunked folded(const Tensor& phi, const Tensor& gamma, Index floats_of_chunk) {
+  Chunked result(phi.size[0], phi.size[1], floats_of_chunk);
   parallel_for(result.chunks(), result.rows * result.columns, [&](Index begin, Index end) {
     alignas(64) float spare[Chunked::kMostColumns];
     for (Index chunk = begin; chunk < end; ++chunk) {

@@ -5,6 +5,7 @@
 namespace hmops {
 namespace {
 
+constexpr Index kFloatsOfChunk = 24 << 10;
 constexpr Index kBlock = 32;  // tokens that share one pass over phi
 constexpr Index kGroup = 4;   // tokens whose chunks stay in the first cache while phi's streams past
 
@@ -83,7 +84,7 @@ void mhc_pre(const DenseRows& x, const Tensor& phi, const Tensor& branch_alpha, 
              const Tensor& gamma, Index n, double norm_eps, float hc_eps, const Output& y, const Output& h_post,
              const Output& res_logits, const Output& mix, const Output& inv_rms) {
   const Branches branches(branch_alpha, branch_beta, n);
-  const Chunked weights = folded(phi, gamma);
+  const Chunked weights = folded(phi, gamma, kFloatsOfChunk);
   const Index rows = branches.rows, width = x.size[1];
   parallel_for(x.size[0], (rows + 4) * width, kGroup, [&](Index begin, Index end) {
     Projector projector(x, weights);

@@ -8,7 +8,18 @@
 namespace hmops {
 namespace {
 
-constexpr Index kBlock = 8 * kTileRows;  // tokens that share one pass over phi and d_phi
+constexpr Index kBlock = 8 * kTileRows;     // tokens that share one pass over phi and d_phi
+constexpr Index kGroup = 4 * kTileRows;     // tokens whose operands are prefetched together
+constexpr Index kFloatsOfChunk = 12 << 10;  // the second cache holds one of phi, one of d_phi and a block of x
+
+// A few panels at a time, so that they stay in the first cache for all the rows.
+void multiply_by_panels(PackedProduct product, Rows<float> target, Prefetcher& prefetcher) {
+  const Index width = std::max(kPanel, kResident / product.depth / kPanel * kPanel);
+  for_pieces(0, product.columns, width, [&](Index column, Index count) {
+    multiply({product.rows, product.depth, count, product.a, product.b.from(0, column), product.start.from(0, column)},
+             target.from(0, column), prefetcher);
+  });
+}
 
 struct Operands {
   const DenseRows &d_y, &d_residual, &x;
@@ -40,7 +51,7 @@ class Block {
         d_mix_transposed_(kBlock * rows_),
         step_(layout ? layout->step : 0),
         wide_x_(std::min(kBlock, in_.x.size[0]) * step_),
-        projected_(kTileRows * step_) {}
+        projected_(std::min(kGroup, in_.x.size[0]) * step_) {}
 
   // The first pass. It adds to d_alpha and d_beta, unless they are null.
   void begin(Index first, Index tokens, double* d_alpha, double* d_beta) {
@@ -74,23 +85,22 @@ class Block {
     const auto part_of = [&](const Tensor& tensor, Index t, Index count) {
       return tensor ? matrix_of(tensor, 0, 1).block(first_ + t, column, count, columns) : Matrix{};
     };
-    for_pieces(0, tokens_, kTileRows, [&](Index t, Index count) {
-      if (in_.phi) {
-        const PackedProduct product{count, rows_, padded, {d_mix_ + t * rows_, rows_}, (*in_.phi)[chunk]};
-        Prefetcher prefetcher(part_of(in_.d_residual, t, count), part_of(in_.x, t, count), product.steps());
-        multiply(product, Rows<float>{projected_, step_}, prefetcher);
-        for (Index i = 0; i < count; ++i) {
-          dispatch(in_.x.dtype,
-                   [&](auto type) { write_d_x<decltype(type)>(t + i, column, columns, projected_ + i * step_); });
-        }
+    for_pieces(0, tokens_, kGroup, [&](Index t, Index count) {
+      if (!in_.phi) return pack(part_of(in_.x, t, count), wide_x.from(t, 0), padded);
+      const PackedProduct product{count, rows_, padded, {d_mix_ + t * rows_, rows_}, (*in_.phi)[chunk]};
+      const Rows<float> projected{projected_, step_};
+      Prefetcher prefetcher(part_of(in_.d_residual, t, count), part_of(in_.x, t, count), product.steps());
+      multiply_by_panels(product, projected, prefetcher);
+      for (Index i = 0; i < count; ++i) {
+        dispatch(in_.x.dtype,
+                 [&](auto type) { write_d_x<decltype(type)>(t + i, column, columns, projected[i], wide_x[t + i]); });
+        std::fill(wide_x[t + i] + columns, wide_x[t + i] + padded, 0.0f);
       }
-      if (d_phi) pack(part_of(in_.x, t, count), wide_x.from(t, 0), padded);
     });
     if (!d_phi) return;
-    const Rows<float> sums = (*d_phi)[chunk];
+    const Rows<float> sums = (*d_phi)[chunk], start = is_first_block ? Rows<float>{} : sums;
     Prefetcher none;
-    multiply({rows_, tokens_, padded, {d_mix_transposed_, kBlock}, wide_x, is_first_block ? Rows<float>{} : sums}, sums,
-             none);
+    multiply_by_panels({rows_, tokens_, padded, {d_mix_transposed_, kBlock}, wide_x, start}, sums, none);
   }
 
  private:
@@ -106,21 +116,23 @@ class Block {
     widen_rows(in_.d_res_logits, token, token + 1, d + 2 * n_);
   }
 
+  // It also leaves x in `wide_x`.
   template <class T>
-  void write_d_x(Index t, Index first_column, Index columns, const float* projected) const {
+  __attribute__((noinline)) void write_d_x(Index t, Index first_column, Index columns, const float* projected,
+                                           float* wide_x) const {
     const Index token = first_ + t, end = first_column + columns;
     const float inv_rms = inv_rms_[t], through_rms = -through_rms_[t];
-    for (Index column = first_column, count; column < end; column += count, projected += count) {
+    for (Index column = first_column, count; column < end; column += count, projected += count, wide_x += count) {
       const Index stream = column / depth_, within = column % depth_;
       count = std::min(end - column, depth_ - within);
       const float pre = gates_[t * rows_ + stream];
       const T *x = in_.x.at<T>(token, column), *d_y = in_.d_y.at<T>(token, within);
       const T* d_residual = in_.d_residual ? in_.d_residual.at<T>(token, column) : nullptr;
-      T* const d_x = in_.d_x.at<T>(token, column);
-      for_vectors(count, [=](Index i, auto lanes) HMOPS_INLINE_LAMBDA {
-        Vec sum = fma(through_rms, load(x + i, lanes) * inv_rms, load(projected + i, lanes));
-        sum = fma(pre, load(d_y + i, lanes), sum);
-        store(d_x + i, d_residual ? sum + load(d_residual + i, lanes) : sum, lanes);
+      store_each(in_.d_x.at<T>(token, column), count, [=](Index i, auto lanes) HMOPS_INLINE_LAMBDA {
+        const Vec value = load(x + i, lanes);
+        store(wide_x + i, value, lanes);
+        const Vec sum = fma(pre, load(d_y + i, lanes), fma(through_rms, value * inv_rms, load(projected + i, lanes)));
+        return d_residual ? sum + load(d_residual + i, lanes) : sum;
       });
     }
   }
@@ -186,7 +198,7 @@ void mhc_pre_backward(const DenseRows& d_y, const Tensor& d_h_post, const Tensor
                       const Output& d_beta, const Output& d_gamma) {
   const Branches branches(branch_alpha, branch_beta, n);
   const Index tokens = x.size[0], width = x.size[1], rows = branches.rows;
-  const std::optional<Chunked> weights = d_x ? std::optional(folded(phi, gamma)) : std::nullopt;
+  const std::optional<Chunked> weights = d_x ? std::optional(folded(phi, gamma, kFloatsOfChunk)) : std::nullopt;
   const Operands operands{
       d_y, d_residual, x, d_h_post, d_res_logits, mix, inv_rms, branches, weights ? &*weights : nullptr, hc_eps, d_x};
 
@@ -195,7 +207,7 @@ void mhc_pre_backward(const DenseRows& d_y, const Tensor& d_h_post, const Tensor
   const int token_parts = static_cast<int>(std::clamp<Index>(tokens / std::max<Index>(rows, 16), 1, workers));
   std::vector<Sums> parts(token_parts);
   for (Sums& part : parts) {
-    if (d_phi || d_gamma) part.d_phi.emplace(rows, width);
+    if (d_phi || d_gamma) part.d_phi.emplace(rows, width, kFloatsOfChunk);
     part.d_alpha = part.d_beta = std::vector<double>(rows);
   }
   const Chunked* layout = weights ? &*weights : parts[0].d_phi ? &*parts[0].d_phi : nullptr;

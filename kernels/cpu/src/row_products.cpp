@@ -32,8 +32,11 @@ HMOPS_INLINE void mix_tile(const Mix& mix, U* const* targets, const float* start
   if (Targets == 1 && start) {
     unrolled<Vectors>([&](int v) HMOPS_INLINE_LAMBDA { sums[0][v] += load(start + column + v * kLanes, lanes); });
   }
-  unrolled<Targets * Vectors>([&](int k) HMOPS_INLINE_LAMBDA {
-    store(targets[k / Vectors] + column + k % Vectors * kLanes, sums[k / Vectors][k % Vectors], lanes);
+  unrolled<Targets>([&](int j) HMOPS_INLINE_LAMBDA {
+    if constexpr (Vectors == 1) store(targets[j] + column, sums[j][0], lanes);
+    unrolled<Vectors / 2>([&](int pair) HMOPS_INLINE_LAMBDA {
+      store_pair(targets[j] + column + 2 * pair * kLanes, sums[j][2 * pair], sums[j][2 * pair + 1]);
+    });
   });
 }
 

@@ -7,12 +7,23 @@
 namespace hmops {
 namespace {
 
-// Moves up to kLanes matrices between a tensor's rows and the lanes of n² vectors.
+// Moves matrices between a tensor's rows and batches: kLanes matrices in the lanes of n² vectors. Both ways it may
+// touch up to kLanes vectors past a batch.
 class Lanes {
  public:
   explicit Lanes(Index entries) : entries_(entries), rows_(Buffer<float>::zeros(kLanes * (entries + 1))) {}
 
-  // Lanes past `count` get leftovers, whose results are dropped.
+  // `count` tokens fill batches that lie `span` apart. Lanes past them get leftovers, whose results are dropped.
+  void read(const Tensor& source, Index first, Index count, Vec* batches, Index span) {
+    for_pieces(0, count, kLanes,
+               [&](Index i, Index rows) { read(source, first + i, rows, batches + i / kLanes * span); });
+  }
+  void write(const Vec* batches, Index span, Index first, Index count, const Output& target) {
+    for_pieces(0, count, kLanes,
+               [&](Index i, Index rows) { write(batches + i / kLanes * span, first + i, rows, target); });
+  }
+
+ private:
   void read(const Tensor& source, Index first, Index count, Vec* matrix) {
     widen_rows(source, first, first + count, rows_);
     for (Index entry = 0; entry < entries_; entry += kLanes) {
@@ -34,10 +45,6 @@ class Lanes {
     narrow(rows_, count * entries_, target, first * entries_);
   }
 
-  // With room for whole squares.
-  Buffer<Vec> new_matrix() const { return Buffer<Vec>::zeros(round_up(entries_, kLanes)); }
-
- private:
   Index entries_;
   Buffer<float> rows_;
 };
@@ -56,6 +63,11 @@ template <class Size>
 struct Steps {
   Size n;
   float eps;
+  Index batches;
+
+  // The vectors of one batch, and of all.
+  Index span() const { return n * n + n; }
+  Index stride() const { return batches * span(); }
 
   // Entry k of a column or row.
   template <bool Columns>
@@ -106,63 +118,78 @@ struct Steps {
     }
   }
 
-  // Leaves the softmax in place of the logits. Each record lies `stride` after the last, so 0 keeps only the result.
-  void forward(Vec* logits, Index iters, Vec* record, Index stride) const {
-    softmax_rows(logits, n);
-    first(logits, record);
-    for (Index iter = 1; iter < iters; ++iter, record += 2 * stride) {
-      next<false>(record, record + stride);
-      next<true>(record + stride, record + 2 * stride);
+  // Leaves the softmax in place of the logits. `records` gets every step if `keeps_steps`, else only the last.
+  void forward(Vec* logits, Index iters, Vec* records, bool keeps_steps) const {
+    const Index size = stride(), advance = keeps_steps ? size : 0;
+    for (Index b = 0; b < size; b += span()) {
+      softmax_rows(logits + b, n);
+      first(logits + b, records + b);
+    }
+    for (Index iter = 1; iter < iters; ++iter, records += 2 * advance) {
+      for (Index b = 0; b < size; b += span()) next<false>(records + b, records + advance + b);
+      for (Index b = 0; b < size; b += span()) next<true>(records + advance + b, records + 2 * advance + b);
     }
   }
 
-  void backward(const Vec* softmax, Index iters, const Vec* records, Index stride, Vec* __restrict d) const {
+  void backward(const Vec* softmax, Index iters, const Vec* records, Vec* __restrict d) const {
+    const Index size = stride();
     for (Index step = 2 * iters - 2; step > 0; step -= 2) {
-      next_backward<true>(records + step * stride, d);
-      next_backward<false>(records + (step - 1) * stride, d);
+      for (Index b = 0; b < size; b += span()) next_backward<true>(records + step * size + b, d + b);
+      for (Index b = 0; b < size; b += span()) next_backward<false>(records + (step - 1) * size + b, d + b);
     }
-    first_backward(records, d);
-    for (Index row = 0; row < n; ++row) project<false>(softmax, row, d, [=](Vec x, Index i) { return x * softmax[i]; });
+    for (Index b = 0; b < size; b += span()) {
+      first_backward(records + b, d + b);
+      for (Index row = 0; row < n; ++row) {
+        project<false>(softmax + b, row, d + b, [=](Vec x, Index i) { return x * softmax[b + i]; });
+      }
+    }
   }
 };
 
 template <class Body>
-void with_steps(Index n, float eps, const Body& body) {
-  if (n == 2) return body(Steps<std::integral_constant<Index, 2>>{{}, eps});
-  if (n == 4) return body(Steps<std::integral_constant<Index, 4>>{{}, eps});
-  body(Steps<Index>{n, eps});
+void with_steps(Index n, float eps, Index tokens, const Body& body) {
+  const Index batches = ceil_div(tokens, kLanes);
+  if (n == 2) return body(Steps<std::integral_constant<Index, 2>>{{}, eps, batches});
+  if (n == 4) return body(Steps<std::integral_constant<Index, 4>>{{}, eps, batches});
+  if (n == 8) return body(Steps<std::integral_constant<Index, 8>>{{}, eps, batches});
+  body(Steps<Index>{n, eps, batches});
+}
+
+// A step of a small matrix is one chain of dependent operations. Taking a few batches in turn overlaps the chains.
+Index batches_at_once(Index n, Index tokens) {
+  return std::min(std::clamp<Index>(48 / (n * n), 1, 4), ceil_div(tokens, kLanes));
 }
 
 void sinkhorn(const Tensor& logits, Index iters, float eps, const Output& y) {
-  const Index n = logits.size[1];
+  const Index n = logits.size[1], span = n * n + n, batches = batches_at_once(n, logits.size[0]);
   parallel_for(logits.size[0], 8.0 * iters * n * n, kLanes, [&](Index begin, Index end) {
     Lanes lanes(n * n);
-    const Buffer<Vec> matrix = lanes.new_matrix(), record = Buffer<Vec>::zeros(n * n + n + kLanes);
-    for_pieces(begin, end, kLanes, [&](Index first, Index count) {
-      lanes.read(logits, first, count, matrix);
-      with_steps(n, eps, [&](auto steps) { steps.forward(matrix, iters, record, 0); });
-      lanes.write(record, first, count, y);
+    const Buffer<Vec> matrices(batches * span + kLanes), results = Buffer<Vec>::zeros(batches * span + kLanes);
+    for_pieces(begin, end, batches * kLanes, [&](Index first, Index count) {
+      lanes.read(logits, first, count, matrices, span);
+      with_steps(n, eps, count, [&](auto steps) { steps.forward(matrices, iters, results, false); });
+      lanes.write(results, span, first, count, y);
     });
   });
 }
 HMOPS_EXPORT(sinkhorn);
 
-// Runs the forward again, keeping every step of kLanes tokens in the cache, and then goes back through them.
+// Runs the forward again, keeping every step of a few batches in the cache, and then goes back through them.
 void sinkhorn_backward(const Tensor& d_y, const Tensor& logits, Index iters, float eps, const Output& d_logits) {
   if (!d_logits) return;
-  const Index n = logits.size[1], stride = n * n + n;
-  if (iters > INT64_MAX / (2 * stride)) throw std::bad_alloc();
+  const Index n = logits.size[1], span = n * n + n, batches = batches_at_once(n, logits.size[0]), size = batches * span;
+  if (iters > INT64_MAX / (2 * size)) throw std::bad_alloc();
   parallel_for(logits.size[0], 16.0 * iters * n * n, kLanes, [&](Index begin, Index end) {
     Lanes lanes(n * n);
-    const Buffer<Vec> matrix = lanes.new_matrix(), d = lanes.new_matrix(), records((2 * iters - 1) * stride);
-    for_pieces(begin, end, kLanes, [&](Index first, Index count) {
-      lanes.read(logits, first, count, matrix);
-      lanes.read(d_y, first, count, d);
-      with_steps(n, eps, [&](auto steps) {
-        steps.forward(matrix, iters, records, stride);
-        steps.backward(matrix, iters, records, stride, d);
+    const Buffer<Vec> matrices(size + kLanes), d(size + kLanes), records((2 * iters - 1) * size);
+    for_pieces(begin, end, batches * kLanes, [&](Index first, Index count) {
+      lanes.read(logits, first, count, matrices, span);
+      lanes.read(d_y, first, count, d, span);
+      with_steps(n, eps, count, [&](auto steps) {
+        steps.forward(matrices, iters, records, true);
+        steps.backward(matrices, iters, records, d);
       });
-      lanes.write(d, first, count, d_logits);
+      lanes.write(d, span, first, count, d_logits);
     });
   });
 }

@@ -14,10 +14,9 @@ void swiglu(const DenseRows& x, std::optional<float> limit, const Output& y) {
     parallel_for(x.size[0], kCostOfElement * width, [&](Index begin, Index end) {
       for (Index row = begin; row < end; ++row) {
         const T *gates = x.at<T>(row), *ups = gates + width;
-        T* to = y.at<T>(row);
-        for_vectors(width, [=](Index i, auto lanes) {
+        store_each(y.at<T>(row), width, [=](Index i, auto lanes) HMOPS_INLINE_LAMBDA {
           const Vec gate = min(bound, load(gates + i, lanes)), up = max(-bound, min(bound, load(ups + i, lanes)));
-          store(to + i, gate * sigmoid(gate) * up, lanes);
+          return gate * sigmoid(gate) * up;
         });
       }
     });

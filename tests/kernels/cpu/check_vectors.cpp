@@ -33,10 +33,12 @@ double magnitude_of(uint32_t bits) {
 
 template <class T>
 void require_rounds_to(float x, uint32_t expected) {
-  T vector[kLanes], scalar;
+  T vector[kLanes], scalar, first[2 * kLanes], second[2 * kLanes];
+  store_pair(first, splat(x), Vec{});
+  store_pair(second, Vec{}, splat(x));
   store(vector, splat(x));
   store(&scalar, x);
-  for (const T result : {vector[0], vector[kLanes - 1], scalar}) {
+  for (const T result : {vector[0], vector[kLanes - 1], scalar, first[1], second[kLanes + 1]}) {
     require(std::isnan(x) ? std::isnan(to_float(result)) : result.bits == expected, "narrowing", x);
   }
 }
@@ -79,6 +81,13 @@ void check_tails() {
       require(filled[lane] == (lane < count ? lane + 1 : -1), "padded", count);
     }
   }
+}
+
+template <class T>
+void check_order() {
+  T stored[4 * kLanes] = {};
+  store_each(stored, 4 * kLanes - 1, [](int64_t i, auto) { return counting_from(i + 1); });
+  for (int i = 0; i < 4 * kLanes; ++i) require(to_float(stored[i]) == (i + 1) % (4 * kLanes), "store_each", i);
 }
 
 void check_lanes() {
@@ -135,6 +144,9 @@ void check_all() {
   check_tails<float>();
   check_tails<BFloat16>();
   check_tails<Float16>();
+  check_order<float>();
+  check_order<BFloat16>();
+  check_order<Float16>();
   check_lanes();
   check_function(
       "sqrt", 0.5, [](Vec x) { return sqrt(x); }, std::sqrt);

@@ -1,5 +1,6 @@
 // The parts of the runtime that need not be inlined.
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <exception>
 #include <new>
@@ -37,6 +38,12 @@ void advise_huge_pages([[maybe_unused]] void* start, [[maybe_unused]] size_t byt
   const uintptr_t address = reinterpret_cast<uintptr_t>(start);
   const uintptr_t begin = (address + kHugePage - 1) & ~(kHugePage - 1), end = (address + bytes) & ~(kHugePage - 1);
   madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);  // only advice: a refusal changes nothing
+#ifdef MADV_POPULATE_WRITE
+  // The ends are too short for a huge page. Mapping each in one call is cheaper than its hundreds of faults.
+  const uintptr_t first_page = address & ~uintptr_t(sysconf(_SC_PAGESIZE) - 1);
+  madvise(reinterpret_cast<void*>(first_page), begin - first_page, MADV_POPULATE_WRITE);
+  madvise(reinterpret_cast<void*>(end), address + bytes - end, MADV_POPULATE_WRITE);
+#endif
 #endif
 }
 
@@ -66,7 +73,7 @@ void widen(const Tensor& source, Index offset, Index step, Index count, float* t
 void narrow(const float* source, Index count, const Tensor& target, Index offset) {
   dispatch(target.dtype, [=, &target](auto type) {
     auto* to = target.at<decltype(type)>() + offset;
-    for_vectors(count, [=](Index i, auto lanes) { store(to + i, load(source + i, lanes), lanes); });
+    store_each(to, count, [=](Index i, auto lanes) { return load(source + i, lanes); });
   });
 }
 

@@ -39,6 +39,30 @@ HMOPS_INLINE void store(BFloat16* to, Vec x) {
 }
 HMOPS_INLINE void store(Float16* to, Vec x) { *reinterpret_cast<UnalignedHalves*>(to) = to_float16(x); }
 
+// Two consecutive vectors.
+template <class T>
+HMOPS_INLINE void store_pair(T* to, Vec a, Vec b) {
+  store(to, a);
+  store(to + kLanes, b);
+}
+#if defined(HMOPS_AVX2)
+// Rounding all sixteen at once, on their 16-bit halves, takes two thirds of the instructions.
+HMOPS_INLINE void store_pair(BFloat16* to, Vec a, Vec b) {
+  const __m256i order =
+      _mm256_broadcastsi128_si256(_mm_setr_epi8(0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15));
+  if (__builtin_expect(_mm256_movemask_ps(_mm256_cmp_ps(a, b, _CMP_UNORD_Q)), 0)) {
+    a = a == a ? a : splat(kNaN);  // one whose low half cannot carry
+    b = b == b ? b : splat(kNaN);
+  }
+  const __m256i left = _mm256_shuffle_epi8(__m256i(a), order), right = _mm256_shuffle_epi8(__m256i(b), order);
+  const __m256i low = _mm256_unpacklo_epi64(left, right), high = _mm256_unpackhi_epi64(left, right);
+  // The average's top bit is the carry out of low + 0x7fff + (high & 1).
+  const __m256i addend = (high & _mm256_set1_epi16(1)) | _mm256_set1_epi16(0x7ffe);
+  const __m256i rounded = _mm256_add_epi16(high, _mm256_srli_epi16(_mm256_avg_epu16(low, addend), 15));
+  _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), _mm256_permute4x64_epi64(rounded, 0b11011000));
+}
+#endif
+
 // The first `count` lanes only, from 0 to kLanes. Nothing past them is touched, and a load gives zeros there.
 // Out of line, because tails are rare and their code would be repeated at every use.
 template <class T>
@@ -83,6 +107,15 @@ HMOPS_INLINE void for_vectors(int64_t count, Body&& body) {
   int64_t i = 0;
   for (; i + kLanes <= count; i += kLanes) body(i, Whole{});
   if (i < count) body(i, static_cast<int>(count - i));
+}
+
+// Fills `count` elements with the vectors that value(i, lanes) gives.
+template <class T, class Value>
+HMOPS_INLINE void store_each(T* to, int64_t count, Value&& value) {
+  int64_t i = 0;
+  for (; i + 2 * kLanes <= count; i += 2 * kLanes) store_pair(to + i, value(i, Whole{}), value(i + kLanes, Whole{}));
+  for_vectors(count - i,
+              [&](int64_t j, auto lanes) HMOPS_INLINE_LAMBDA { store(to + i + j, value(i + j, lanes), lanes); });
 }
 
 // Calls body(0) to body(Count - 1) with no loop left, so that arrays indexed by them can stay in registers.
