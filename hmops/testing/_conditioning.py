@@ -29,9 +29,9 @@ class NoisyArithmetic(TorchDispatchMode):
         if tensor.dtype != torch.float64:
             return tensor
         noise = torch.randn(tensor.shape, dtype=torch.float32, generator=self.generator, device="cpu")
-        # Zeros and infinities stay, for they are masks rather than results.
-        error = tensor.sign().mul_(_UNDERFLOW).add_(tensor, alpha=size).nan_to_num_(0, 0, 0)
-        return tensor.clone().addcmul_(noise, error)
+        # Zeros and infinities stay, for they are masks rather than results. So do signs, which a log may rely on.
+        error = (tensor * noise).mul_(size).addcmul_(tensor.sign(), noise.abs(), value=_UNDERFLOW)
+        return tensor.clone().add_(error.nan_to_num_(0, 0, 0))
 
     def __torch_dispatch__(
         self, func: OpOverload, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None

@@ -111,6 +111,16 @@ def test_cancellation_widens_the_tolerance_by_no_more_than_it_must():
     assert 0 < worst.error < worst.tolerance < 1e-5
 
 
+def test_conditioning_is_measured_although_a_probability_underflows():
+    def forward(x: Tensor) -> Tensor:
+        p = (x / 3 - 1000).exp()
+        return torch.xlogy(p, p).sum(-1)
+
+    op = hmops.define_op(planted.fresh_name(), forward, None, lambda x: hmops.Spec(x.shape[:-1], x.dtype))
+    worst = check_backends(op, (torch.tensor([[3001.0] + [2400.0] * 20]),), backends=["reference"])[0].worst
+    assert 1e-5 < worst.error < worst.tolerance < 0.05
+
+
 def test_declining_fails_only_a_backend_that_was_named():
     op = planted.defined()
     op.register_kernel("planted", declines=lambda x: "needs 8 columns")(widened)

@@ -5,7 +5,6 @@ import pytest
 import torch
 from torch import Tensor
 
-import hmops
 from hmops.testing import check_grads
 from tests.testing import planted
 
@@ -17,7 +16,7 @@ def test_right_rules_pass():
 
 
 def test_third_order():
-    check_grads(hmops.swiglu, (torch.randn(3, 4),), order=3)
+    check_grads(planted.defined(), planted.operands(), order=3)
 
 
 def test_reverse_mode_alone_serves_a_custom_op():
@@ -138,7 +137,6 @@ import sys
 sys.modules["hypothesis"] = None
 import torch, hmops.testing
 hmops.testing.check_grads(torch.sin, (torch.ones(2),), modes=("rev",))
-import hmops
 from hmops.testing import strategies
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)

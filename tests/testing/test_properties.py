@@ -56,7 +56,8 @@ def test_kernels(op):
         for isa in isas:
             with extension.using(isa):
                 comparison = trial.compare("cpu")
-            assert not (comparison.failed or comparison.declined), f"{isa}: {comparison}"
+            assert comparison.declined is None
+            assert not comparison.failed, f"{isa}: {comparison}"
 
     run()
 
