@@ -121,6 +121,17 @@ def test_conditioning_is_measured_although_a_probability_underflows():
     assert 1e-5 < worst.error < worst.tolerance < 0.05
 
 
+def test_a_kernel_may_use_a_saved_log_sum_exp():
+    def forward(x: Tensor, lse: Tensor) -> Tensor:
+        return x.log_softmax(-1).exp()
+
+    op = hmops.define_op(planted.fresh_name(), forward, None, lambda x: x)
+    op.register_kernel("planted")(lambda x, lse: (x - lse).exp())
+    x = torch.tensor([100.0, 0.0])
+    assert not compare(op, (x, torch.tensor(100.00001))).failed  # one unit in its last place
+    assert compare(op, (x, torch.tensor(100.01))).failed
+
+
 def test_declining_fails_only_a_backend_that_was_named():
     op = planted.defined()
     op.register_kernel("planted", declines=lambda x: "needs 8 columns")(widened)

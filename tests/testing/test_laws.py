@@ -140,7 +140,8 @@ def test_no_row_affects_another(op):
     def run(drawn):
         call = FlatCall(drawn, (), None)
         tokens = max(1, call.tensors[0].shape[: -2 if op == "sinkhorn" else -1].numel())
-        clean = [tensor.contiguous() for tensor in call.tensors]
+        # Both are copies, since the last bits of a BLAS product depend on its operands' alignment.
+        clean = [tensor.clone(memory_format=torch.contiguous_format) for tensor in call.tensors]
         dirty = [tensor.clone() for tensor in clean]
         for i in PER_TOKEN[op]:
             dirty[i].view(-1)[: dirty[i].numel() // tokens] = torch.nan

@@ -1,5 +1,6 @@
 """The kit on the library's own ops."""
 
+import inspect
 import os
 
 import torch
@@ -100,4 +101,4 @@ def test_transforms(op):
 
 def test_every_op_has_a_strategy():
     others = {"backend", "build_mega_gate_plan", "define_op", "explain"}
-    assert set(OPS) == {name for name in hmops.__all__ if name.islower()} - others
+    assert set(OPS) == {name for name in hmops.__all__ if inspect.isfunction(getattr(hmops, name))} - others
