@@ -1,6 +1,8 @@
 """What tiles are computed from: a chip's cores and on-chip memories."""
 
 import functools
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import torch
@@ -10,27 +12,34 @@ KIB = 1024
 
 @dataclass(frozen=True)
 class Chip:
-    """The sizes are bytes for one program. On a GPU, registers stand for the first two and shared memory for the last."""
+    """Sizes are for one program. A GPU has registers for the first two, and shared memory for the last."""
 
     vector_programs: int
     matrix_programs: int
     vector_bytes: int  # Ascend's unified buffer
     accumulator_bytes: int  # L0C
     operand_bytes: int  # L1
+    wide_depth: int  # the most terms that one float32 matrix product should sum
+    options: Mapping[str, int]  # for the compiler
 
     def vector_elements(self, bytes_each: int) -> int:
-        """The largest tile for a kernel that needs `bytes_each` for an element, temporaries and double buffers included."""
+        """The largest tile if an element needs `bytes_each`, with temporaries and double buffers."""
         return floor_power(self.vector_bytes // bytes_each)
 
 
 def ascend(cube_cores: int) -> Chip:
     """A2 and A3 have the same memories. The 950's are no smaller."""
-    return Chip(2 * cube_cores, cube_cores, 192 * KIB, 128 * KIB, 512 * KIB)
+    # Double buffering stays on chip. Between the cube and vector cores it needs a pass, cv-pipelining, that reads freed
+    # memory in ascendnpu-ir 1.2.0, and so crashes or hangs now and then.
+    options = {"limit_auto_multi_buffer_only_for_local_buffer": True}
+    return Chip(2 * cube_cores, cube_cores, 192 * KIB, 128 * KIB, 512 * KIB, 256, options)
 
 
 def gpu(multiprocessors: int, shared_bytes: int) -> Chip:
-    """Four warps a program, and several programs on each multiprocessor to hide the latency of memory."""
-    return Chip(8 * multiprocessors, 2 * multiprocessors, 192 * KIB, 64 * KIB, min(shared_bytes, 96 * KIB))
+    """Several programs on each multiprocessor to hide the latency of memory."""
+    options = {"num_warps": 8, "num_stages": 2, "enable_fp_fusion": True}
+    # Exact float32 products do not use the tensor cores, and hold their operands' whole depth in registers.
+    return Chip(4 * multiprocessors, 2 * multiprocessors, 192 * KIB, 64 * KIB, min(shared_bytes, 96 * KIB), 16, options)
 
 
 # Ascend's tiles, and just enough programs that they have to share the work.
@@ -51,6 +60,10 @@ def chip_of(device: torch.device) -> Chip:
 
 def floor_power(count: int) -> int:
     return 1 << max(count, 1).bit_length() - 1
+
+
+def square_side(area: int) -> int:
+    return floor_power(math.isqrt(area))
 
 
 def cover(count: int, least: int = 8) -> int:

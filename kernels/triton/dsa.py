@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from hmops.kernels.interface import Kernel, Spec
-from hmops.kernels.triton.chips import cover, fit, floor_power, tile_count
+from hmops.kernels.triton.chips import cover, fit, floor_power, square_side, tile_count
 from hmops.kernels.triton.device import dsa as device
 from hmops.kernels.triton.launch import chip_for, dense, dense_wide, launch, list_on
 from hmops.reference.dsa_backward import backward_from
@@ -52,10 +52,13 @@ def _teacher(
     return arguments | {"query": dense(query), "key": dense(key)}
 
 
-def _tiles(query: Tensor, index_width: int = 0) -> dict[str, int]:
-    """A square of scores, or as many rows of the indexer's width, has to fit in the vector memory."""
-    elements = chip_for(query).vector_elements(48)
-    side = max(16, min(1 << (elements.bit_length() - 1) // 2, elements // cover(index_width)))
+def _tiles(query: Tensor, gradients: bool = False) -> dict[str, int]:
+    """Square tiles of scores. Those of the gradients also hold rows of the indexer's width, so they may be smaller."""
+    chip, width = chip_for(query), min(cover(query.shape[3]), _MOST_INDEX_WIDTH)
+    side = min(square_side(chip.vector_elements(48)), chip.operand_bytes // (4 * width * query.element_size()))
+    if gradients:
+        side = min(side, chip.vector_elements(48) // width)
+    side = max(16, floor_power(side))
     return {"QUERIES": side, "KEYS": side}
 
 
@@ -76,11 +79,12 @@ def dsa_dense_indexer_lse(
     key_lengths: Tensor | None,
     out: Any,
 ) -> None:
-    tiles = _tiles(index_query, index_query.shape[3])
+    out.maximum.fill_(-torch.inf)
+    out.exp_sum.zero_()
     launch(
-        device.indexer_lse, _grid(index_query, index_query.shape[1]), out.maximum.fill_(-torch.inf), out.exp_sum.zero_(),
-        **_indexer(index_query, index_key, head_weights), **_documents(index_query, index_key, query_lengths, key_lengths),
-        **tiles,
+        device.indexer_lse, _grid(index_query, index_query.shape[1]), out.maximum, out.exp_sum,
+        **_indexer(index_query, index_key, head_weights), **_tiles(index_query),
+        **_documents(index_query, index_key, query_lengths, key_lengths),
     )  # fmt: skip
 
 
@@ -111,8 +115,8 @@ def dsa_dense_indexer_kl_loss(
     **teacher: Any,
 ) -> None:
     batch, queries, heads, width = index_query.shape
-    keys, tiles, grid = index_key.shape[1], _tiles(index_query, width), _grid(index_query, queries * heads)
-    shared = _indexer(index_query, index_key, head_weights) | tiles
+    keys, tiles, grid = index_key.shape[1], _tiles(index_query), _grid(index_query, queries * heads)
+    shared = _indexer(index_query, index_key, head_weights)
     shared |= _documents(index_query, index_key, query_lengths, key_lengths)
     attention = _teacher(**teacher) | {"softmax_max": _head_major(softmax_max), "softmax_sum": _head_major(softmax_sum)}
     attention |= {"indexer_max": dense(indexer_max), "indexer_sum": dense(indexer_sum)}
@@ -125,10 +129,10 @@ def dsa_dense_indexer_kl_loss(
     bands = range(0, queries, shared["band_rows"])
     sums = out.kl.new_empty((len(bands), batch, grid[0], tiles["QUERIES"]))
     for band, band_sums in zip(bands, sums, strict=True):
-        launch(device.divergence, grid, band_sums, band=band, **shared, **attention)
+        launch(device.divergence, grid, band_sums, band=band, **shared, **attention, **tiles)
         if keep_gradients:
-            launch(device.query_gradients, grid, d_query, d_weights, band=band, **shared)
-            launch(device.key_gradients, grid, d_key, band=band, **shared)
+            launch(device.query_gradients, grid, d_query, d_weights, band=band, **shared, **_tiles(index_query, True))
+            launch(device.key_gradients, grid, d_key, band=band, **shared, **_tiles(index_query, True))
     torch.sum(sums, (0, 2, 3), out=out.kl)
     if keep_gradients:
         out.kept_weights.copy_(d_weights.mT)

@@ -86,18 +86,29 @@ def mega_gate_backward(
         matmul(out.d_weight, d_z.mT, hidden_states)
 
 
-def _declines(top_k: int, indices: Spec | None = None, **call: Any) -> str | None:
+def _too_large(operand: Spec, experts: int, top_k: int) -> str | None:
     """A row of logits must fit in one tile."""
-    bias = call["correction_bias"]
-    most = _most_experts(chip_for(bias))
-    if bias.shape[0] > most:
-        return f"needs at most {most} experts, not {bias.shape[0]}"
+    most = _most_experts(chip_for(operand))
+    if experts > most:
+        return f"needs at most {most} experts, not {experts}"
     return f"needs top_k of at most {most // 4}, not {top_k}" if top_k > most // 4 else None
+
+
+def _declines(correction_bias: Spec, top_k: int, **_: Any) -> str | None:
+    return _too_large(correction_bias, correction_bias.shape[0], top_k)
+
+
+def _gate_backward_declines(weight: Spec, top_k: int, **_: Any) -> str | None:
+    return _too_large(weight, weight.shape[0], top_k)
+
+
+def _route_backward_declines(kept: Spec, top_k: int, wanted: Any, **_: Any) -> str | None:
+    return wanted.d_logits and _too_large(kept, wanted.d_logits.shape[-1], top_k)
 
 
 KERNELS = {
     "mega_gate": Kernel(mega_gate, _declines),
     "mega_gate_route": Kernel(mega_gate_route, _declines),
-    "mega_gate_backward": Kernel(mega_gate_backward),
-    "mega_gate_route_backward": Kernel(mega_gate_route_backward),
+    "mega_gate_backward": Kernel(mega_gate_backward, _gate_backward_declines),
+    "mega_gate_route_backward": Kernel(mega_gate_route_backward, _route_backward_declines),
 }

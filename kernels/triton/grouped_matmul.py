@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 
 from hmops.kernels.interface import Kernel
-from hmops.kernels.triton.chips import Chip, fit, floor_power, tile_count
+from hmops.kernels.triton.chips import Chip, fit, floor_power, square_side, tile_count
 from hmops.kernels.triton.device import grouped_matmul as device
 from hmops.kernels.triton.launch import chip_for, dense_wide, launch, list_on
 
 
 def _operand(matrix: Tensor) -> tuple[Tensor, int, bool]:
-    """The matrix, the stride of its outer axis, and whether that is the last. Only what has no unit stride is copied."""
+    """The matrix, the stride of its outer axis, and whether that is the last. It is copied if no stride is 1."""
     if matrix.stride(-1) != 1 and matrix.stride(-2) == 1:
         return matrix, matrix.stride(-1), True
     if matrix.stride(-1) != 1 and matrix.shape[-1] != 1:
@@ -24,9 +24,11 @@ def _tiles(chip: Chip, a: Tensor, b: Tensor, adds: bool) -> dict[str, int]:
     """A result that something is added to, and an operand that is widened, pass through the smaller vector memory."""
     widens = a.dtype != b.dtype
     area = min(chip.accumulator_bytes // 4, chip.vector_elements(24)) if adds else chip.accumulator_bytes // 4
-    rows = fit(a.shape[-2], 1 << (area.bit_length() - 1) // 2)
+    rows = fit(a.shape[-2], square_side(area))
     columns = fit(b.shape[-1], min(area // rows, 256))
     depth = chip.operand_bytes // (2 * (rows + columns) * (4 if widens else a.element_size()))
+    if widens or a.dtype == torch.float32:
+        depth = min(depth, chip.wide_depth)
     if widens:
         depth = min(depth, chip.vector_elements(24) // max(rows, columns))
     return {"ROWS": rows, "COLUMNS": columns, "DEPTH": fit(a.shape[-1], min(floor_power(depth), 256))}

@@ -4,21 +4,22 @@ import warnings
 from typing import Any
 
 import torch
-import triton
 from torch import Tensor
 
+import triton
 from hmops.kernels.interface import Kernel, Spec
 from hmops.kernels.triton import chips
 from hmops.kernels.triton.device import tiles
 
 # Triton decides as it decorates a function. Its own were decorated when it was imported.
-_INTERPRETED = {not isinstance(function, triton.JITFunction) for function in (tiles.offset, triton.language.zeros)}
+INTERPRETED = hasattr(tiles.offset, "rewrite")
+_CONSISTENT = hasattr(triton.language.zeros, "rewrite") == INTERPRETED
 
 
 def cannot_run_on(device: torch.device) -> str | None:
-    if len(_INTERPRETED) > 1 or (device.type == "cpu" and True not in _INTERPRETED):
+    if not _CONSISTENT or (device.type == "cpu" and not INTERPRETED):
         return "needs TRITON_INTERPRET to be set before triton is imported"
-    if device.type == "npu" and "ascend" not in triton.backends.backends and "npu" not in triton.backends.backends:
+    if device.type == "npu" and "ascend" not in triton.backends.backends:
         return "needs the package triton-ascend in place of triton"
     if device.type == "cuda" and (torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0)):
         return "needs an NVIDIA GPU of compute capability 8.0 or more"
@@ -26,14 +27,12 @@ def cannot_run_on(device: torch.device) -> str | None:
 
 
 def guarded(kernel: Kernel) -> Kernel:
-    """Under the interpreter, the kernel that declines bfloat16 as well."""
-    if True not in _INTERPRETED:
-        return kernel
+    """The kernel, declining bfloat16 as well under the interpreter."""
 
-    def declines(**call: Any) -> str | None:
-        if any(isinstance(spec, Spec) and spec.dtype == torch.bfloat16 for spec in call.values()):
+    def declines(wanted: Any, **call: Any) -> str | None:
+        if INTERPRETED and any(isinstance(spec, Spec) and spec.dtype == torch.bfloat16 for spec in call.values()):
             return "has no bfloat16 under TRITON_INTERPRET=1, where its arithmetic is silently wrong"
-        return kernel.declines and kernel.declines(**call)
+        return kernel.declines and kernel.declines(wanted=wanted, **call)
 
     return Kernel(kernel.run, declines)
 
@@ -43,12 +42,13 @@ def chip_for(operand: Tensor | Spec) -> chips.Chip:
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **named: Any) -> None:
-    submit(kernel, grid, dict(zip(kernel.arg_names, args, strict=False)) | named)
-
-
-def submit(kernel: Any, grid: tuple[int, ...], arguments: dict[str, Any]) -> None:
-    """The compile check replaces this function, to record launches."""
+    arguments = dict(zip(kernel.arg_names, args, strict=False)) | named
     device = next(value.device for value in arguments.values() if isinstance(value, Tensor))
+    submit(kernel, grid, device, {**arguments, **chips.chip_of(device).options})
+
+
+def submit(kernel: Any, grid: tuple[int, ...], device: torch.device, arguments: dict[str, Any]) -> None:
+    """The compile check replaces this function, to record launches."""
     if device.type == "cpu":
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", RuntimeWarning)  # NumPy's, about lanes that are masked out afterwards

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from hmops.kernels.interface import Kernel, Spec
-from hmops.kernels.triton.chips import cover, fit, tile_count
+from hmops.kernels.triton.chips import cover, fit, floor_power, tile_count
 from hmops.kernels.triton.device import mhc as device
 from hmops.kernels.triton.device import sinkhorn as device_sinkhorn
 from hmops.kernels.triton.grouped_matmul import matmul
@@ -49,7 +49,7 @@ def mhc_pre(
     grid = (min(chip.matrix_programs, tile_count(tokens, 32) * tile_count(columns, tile_columns)),)
     launch(
         device.project, grid, out.mix, out.inv_rms, *x_rows, _fold(phi, gamma), tokens, features, columns, norm_eps,
-        ROWS=32, COLUMNS=tile_columns, DEPTH=1 << depth.bit_length() - 1,
+        ROWS=32, COLUMNS=tile_columns, DEPTH=floor_power(depth),
     )  # fmt: skip
     _over_streams(
         device.collapse, x, num_stream, width, out.y, getattr(out, "h_post", None), getattr(out, "res_logits", None),
@@ -79,15 +79,17 @@ def mhc_pre_backward(
     d_mix, terms, pre, pull = (mix.new_empty((tokens, *shape)) for shape in ((columns,), (2, columns), (n,), ()))
     _over_streams(
         device.collapse_backward, x, n, width, d_mix, terms, pre, pull, *d_y_rows, dense(d_h_post), dense(d_res_logits),
-        *x_rows, dense(mix), inv_rms, dense_wide(branch_alpha), dense_wide(branch_beta), tokens, n, width, columns, hc_eps,
+        *x_rows, dense(mix), inv_rms, dense_wide(branch_alpha), dense_wide(branch_beta),
+        tokens, n, width, columns, hc_eps,
     )  # fmt: skip
     if out.d_x is not None:
         tile_columns = fit(width, 128)
         rows = min(64, max(16, chip.vector_elements(48) // tile_columns))
         grid = (min(chip.matrix_programs, tile_count(tokens, rows) * tile_count(width, tile_columns) * n),)
         launch(
-            device.project_backward, grid, out.d_x, d_mix, dense(pre.mT), pull, inv_rms, *d_y_rows, *rows_of(d_residual),
-            *x_rows, _fold(phi, gamma), tokens, n, width, columns, ROWS=rows, COLUMNS=tile_columns, DEPTH=fit(columns, 32),
+            device.project_backward, grid, out.d_x, d_mix, dense(pre.mT), pull, inv_rms, *d_y_rows,
+            *rows_of(d_residual), *x_rows, _fold(phi, gamma), tokens, n, width, columns,
+            ROWS=rows, COLUMNS=tile_columns, DEPTH=fit(columns, 32),
         )  # fmt: skip
     if out.d_phi is not None or out.d_gamma is not None:
         d_folded = mix.new_empty(phi.shape)

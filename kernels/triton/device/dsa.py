@@ -176,7 +176,7 @@ def divergence(
     QUERIES: tl.constexpr, KEYS: tl.constexpr, INDEX_WIDTH: tl.constexpr,
     WIDTH: tl.constexpr, PARTS: tl.constexpr, ROPE_WIDTH: tl.constexpr, ROPE_PARTS: tl.constexpr,
 ):  # fmt: skip
-    """For the `band_rows` queries from `band` on: this program's `sums` of the KL, and d_scores [batch, band_rows, keys]."""
+    """For `band_rows` queries from `band` on: this program's `sums` of KL, and d_scores [batch, band_rows, keys]."""
     index_query = _in_batch(index_query, queries, index_heads * index_width)
     index_key, weights = _in_batch(index_key, keys, index_width), _in_batch(weights, index_heads, queries)
     softmax_max, softmax_sum = _in_batch(softmax_max, heads, queries), _in_batch(softmax_sum, heads, queries)
@@ -244,7 +244,9 @@ def query_gradients(
             w = load_vector(weights + offset(head, queries), i, stop, QUERIES)
             store_tile(d_query + head * index_width, stride, i, stop, 0, index_width, w[:, None] * g)
             wide_q = load_wide(index_query + head * index_width, stride, i, stop, 0, index_width, QUERIES, INDEX_WIDTH)
-            store_vector(d_weights + offset(head, queries), i, stop, tl.sum(wide_q * g, 1))
+            # Ascend's cube works out only the columns that were loaded, so the others need not be zero.
+            real = positions(INDEX_WIDTH)[None, :] < tl.cast(index_width, tl.float32)
+            store_vector(d_weights + offset(head, queries), i, stop, tl.sum(tl.where(real, wide_q * g, 0.0), 1))
         q_start, k_start, dealt = q_end, k_end, dealt + tiles
 
 
@@ -266,7 +268,7 @@ def key_gradients(
         tiles = tl.where(first < stop, tl.cdiv(stop + k_end - q_end - k_start, KEYS), 0)
         for tile in range(first_turn(dealt), tiles, tl.num_programs(0)):
             j = k_start + tile * KEYS
-            # The query tiles are those of `divergence`, from the first that sees key j: it wrote no others.
+            # Start at the first tile of queries that sees key j: `divergence` need not have written the others.
             skipped = tl.maximum(j + q_end - k_end - first, 0) // QUERIES
             total = tl.zeros((KEYS, INDEX_WIDTH), tl.float32)
             for step in range(skipped * index_heads, tl.cdiv(stop - first, QUERIES) * index_heads):

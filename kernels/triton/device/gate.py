@@ -14,7 +14,7 @@ LARGEST = tl.constexpr(3.4028234663852886e38)
 
 @triton.jit
 def _sqrt_softplus(z):
-    """The score and its slope. exp(z / 2) stays outside the root, since it is still there when exp(z) has underflowed."""
+    """The score and its slope. exp(z / 2) stays outside the root, since it survives when exp(z) underflows."""
     half = tl.exp(-0.5 * tl.abs(z))
     e = half * half
     # log(1 + e) / e by the series of 2·atanh(e / (2 + e)): triton has no portable log1p.
@@ -49,7 +49,7 @@ def _pick(values, hit):
 
 @triton.jit
 def _top_k(ranked, values, experts, top_k, SLOTS: tl.constexpr):
-    """The experts that rank highest, as floats, and their `values`. NaN ranks first, and ties go to the lower expert."""
+    """The experts that rank highest, as floats, and their `values`. NaN ranks first; ties go to the lower expert."""
     expert, slot = positions(ranked.shape[1])[None, :], positions(SLOTS)[None, :]
     real = expert < tl.cast(experts, tl.float32)
     ranked = tl.where(real, tl.where(ranked == ranked, tl.minimum(ranked, LARGEST), INFINITY), -INFINITY)

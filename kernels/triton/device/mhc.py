@@ -34,10 +34,12 @@ def project(
         total, squares = tl.zeros((ROWS, COLUMNS), tl.float32), tl.zeros((ROWS,), tl.float32)
         for k in range(0, features, DEPTH):
             part = load_wide(x, x_stride, row, tokens, k, features, ROWS, DEPTH)
+            if x.dtype.element_ty == tl.float32:
+                # Changes no value. ascendnpu-ir 1.2.0 crashes if one load feeds both the cube and the vector unit.
+                part = tl.where(part == 0, 0.0, part)
             squares += tl.sum(part * part, 1)
-            total = dot(
-                part, tl.trans(load_tile(folded, features, column, columns, k, features, COLUMNS, DEPTH)), total
-            )
+            weights = load_tile(folded, features, column, columns, k, features, COLUMNS, DEPTH)
+            total = dot(part, tl.trans(weights), total)
         store_tile(mix, columns, row, tokens, column, columns, total)
         if column == 0:
             store_vector(inv_rms, row, tokens, 1 / tl.sqrt(squares / tl.cast(features, tl.float32) + norm_eps))

@@ -59,7 +59,7 @@ def sinkhorn_backward(
     d_logits, history, d_y, d_y_stride, logits, logits_stride, tokens, n, iterations, eps,
     N: tl.constexpr, TOKENS: tl.constexpr,
 ):  # fmt: skip
-    """Replays the loop into this program's part of `history` [programs, iterations, tile], then walks back through it."""
+    """Replays the loop into this program's part of `history` [programs, iterations, tile], then walks it back."""
     SIZE: tl.constexpr = N * N * TOKENS
     history += offset(tl.program_id(0), iterations) * SIZE
     for token in range(offset(tl.program_id(0), TOKENS), tokens, tl.num_programs(0) * TOKENS):

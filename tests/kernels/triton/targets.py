@@ -1,5 +1,7 @@
 import importlib.util
 import os
+from contextlib import contextmanager
+from unittest import mock
 
 import torch
 
@@ -19,7 +21,29 @@ def _missing(device):
     return "TRITON_INTERPRET is 1" if interpreting else None
 
 
+@contextmanager
+def quick_interpreter():
+    """The interpreter patches triton.language afresh at each call of a device function, which is half of its time."""
+    from triton.runtime.interpreter import InterpretedFunction
+
+    patch_and_call, patched = InterpretedFunction.__call__, set()
+
+    def call(function, *args, **kwargs):
+        if function.fn.__module__ in patched:
+            return function.rewrite()(*args, **kwargs)
+        patched.add(function.fn.__module__)
+        return patch_and_call(function, *args, **kwargs)
+
+    with mock.patch.object(InterpretedFunction, "__call__", call):
+        yield
+
+
 INTERPRETER = Target(
-    "triton-interpreter", "triton", dtypes=(torch.float32, torch.float16), skip=_missing("cpu"), slow=True
+    "triton-interpreter",
+    "triton",
+    dtypes=(torch.float32, torch.float16),
+    setup=quick_interpreter,
+    skip=_missing("cpu"),
+    slow=True,
 )
 TARGETS = [INTERPRETER, *(Target(f"triton-{name}", "triton", name, skip=_missing(name)) for name in ("cuda", "npu"))]

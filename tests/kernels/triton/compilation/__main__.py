@@ -1,0 +1,74 @@
+"""Compile every Triton kernel for the named chips, with the launch configurations that the library would choose."""
+
+import argparse
+import json
+import re
+import sys
+from collections import defaultdict
+
+import torch
+
+from tests.kernels.triton.compilation.cases import CASES
+from tests.kernels.triton.compilation.check import CHIPS, compile_all, fault, library_kernels
+from tests.kernels.triton.compilation.record import record
+
+COUNTS = ("retries", "scalar_loads", "scalar_loops")
+
+
+def launches_for(chip, only):
+    """Each distinct launch, with the first label that leads to it."""
+    launches = {}
+    for name, case in CASES.items():
+        for dtype in ("bfloat16", "float16", "float32"):
+            for launch in record(case, getattr(torch, dtype), CHIPS[chip]):
+                label = f"{json.loads(launch)['kernel']} {name} {dtype}"
+                if re.search(only, label):
+                    launches.setdefault(launch, label)
+    return launches
+
+
+def figures(report):
+    return report.get("peak", {}) | {name: report[name] for name in COUNTS if name in report}
+
+
+def print_table(chip, rows):
+    """`rows` maps a label to its reports. Each figure is the largest among them."""
+    names = {name for reports in rows.values() for report in reports for name in figures(report)}
+    names = sorted(names, key=lambda name: (name in COUNTS, name))
+    width = max(map(len, [chip, *rows]))
+    print(f"\n{chip:{width}}  launches", *(f"{name:>12}" for name in names))
+    for label, reports in sorted(rows.items()):
+        largest = (max(figures(report).get(name, 0) for report in reports) for name in names)
+        print(f"{label:{width}}  {len(reports):8}", *(f"{value:12}" for value in largest), flush=True)
+
+
+def check(chip, arguments):
+    launches = launches_for(chip, arguments.only)
+    rows, faults = defaultdict(list), [] if launches else [f"nothing matches {arguments.only!r}"]
+    for launch, report in compile_all(launches, chip, arguments.jobs).items():
+        label = launches[launch]
+        rows[label if arguments.each else label.split()[0]].append(report)
+        if reason := fault(report, chip):
+            tiles = {name: value for name, value in json.loads(launch)["constants"].items() if name.isupper()}
+            faults.append(f"{label} {tiles}: {reason}")
+    if not arguments.only:
+        reached = {label.split()[0] for label in launches.values()}
+        faults += [f"{kernel}: no case launches it" for kernel in sorted(library_kernels() - reached)]
+    print_table(chip, rows)
+    print(*(f"FAILED {fault}" for fault in faults), f"{len(launches)} launches, {len(faults)} faults", sep="\n")
+    return not faults
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("chips", nargs="+", choices=CHIPS)
+    parser.add_argument("--only", default="", help="a regular expression to find in 'module.kernel case dtype'")
+    parser.add_argument("--each", action="store_true", help="a row for each case and dtype, not one for each kernel")
+    parser.add_argument("--jobs", type=int, default=1)
+    arguments = parser.parse_args()
+    passed = [check(chip, arguments) for chip in arguments.chips]
+    return 0 if all(passed) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,72 @@
+"""Launches as plain data, from running the real ops and the real launch code on meta tensors."""
+
+import json
+from unittest import mock
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from hmops.core.execution import Plan
+from hmops.core.primitive import registry, unwrap
+from hmops.kernels import triton as backend
+from hmops.kernels.triton import chips, launch
+
+_POINTERS = {
+    torch.bfloat16: "*bf16",
+    torch.float16: "*fp16",
+    torch.float32: "*fp32",
+    torch.int8: "*i8",
+    torch.int32: "*i32",
+    torch.int64: "*i64",
+}
+
+
+class _RunKernels(TorchDispatchMode):
+    """Meta tensors would otherwise stop at the shape rules."""
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.namespace != "hmops":
+            return op(*args, **(kwargs or {}))
+        return unwrap(Plan(registry[op.name()], args, "triton", 0).run(args))
+
+
+def describe(kernel, arguments):
+    """All that triton specialises a kernel on, as a string that is equal for launches which share a binary."""
+    signature, constants, aligned = {}, {}, []
+    for name in kernel.arg_names:
+        value = arguments[name]
+        if name.isupper() or value is None or (isinstance(value, int) and value == 1):
+            constants[name] = value
+        elif isinstance(value, float):
+            signature[name] = "fp32"
+        else:
+            is_tensor = isinstance(value, torch.Tensor)
+            signature[name] = _POINTERS[value.dtype] if is_tensor else "i32" if value < 2**31 else "i64"
+            if (value.storage_offset() * value.element_size() if is_tensor else value) % 16 == 0:
+                aligned.append(name)
+    name = f"{kernel.fn.__module__.rpartition('.')[2]}.{kernel.fn.__name__}"
+    options = {name: value for name, value in arguments.items() if name not in kernel.arg_names}
+    launch = {"kernel": name, "signature": signature, "constants": constants, "aligned": aligned, "options": options}
+    return json.dumps(launch)
+
+
+def record(case, dtype, chip):
+    """The launches of one case's forward and backward."""
+    launches = []
+
+    def new(*shape, dtype=dtype):
+        return torch.empty(shape, dtype=dtype, device="meta", requires_grad=dtype.is_floating_point)
+
+    def submit(kernel, grid, device, arguments):
+        launches.append(describe(kernel, arguments))
+
+    with (
+        mock.patch.object(backend, "unavailable", return_value=None),
+        mock.patch.object(chips, "chip_of", return_value=chip),
+        mock.patch.object(launch, "submit", submit),
+        mock.patch.object(launch, "INTERPRETED", False),
+        _RunKernels(),
+    ):
+        outputs = [output for output in case(new) if output.requires_grad]
+        torch.autograd.backward(outputs, [torch.empty_like(output) for output in outputs])
+    return launches

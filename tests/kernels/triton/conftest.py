@@ -1,0 +1,3 @@
+from tests.backends.conftest import on
+
+__all__ = ["on"]

@@ -1,0 +1,102 @@
+"""What is launched, and what happens with lists that the host has not checked."""
+
+import json
+import os
+import subprocess
+import sys
+from functools import partial
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+pytest.importorskip("triton")
+
+import hmops
+from hmops.kernels import triton as backend
+from hmops.reference import dsa_chunked, grouped_matmul
+from tests.kernels.triton.compilation import cases
+from tests.kernels.triton.compilation.check import CHIPS, ROOT, library_kernels
+from tests.kernels.triton.compilation.record import record
+from tests.kernels.triton.targets import INTERPRETER, TARGETS
+
+each_target = pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.id)
+
+
+def launched(case):
+    return [json.loads(launch)["kernel"] for launch in record(case, torch.bfloat16, CHIPS["Ascend910B2"])]
+
+
+def test_route_and_route_grad_are_one_launch_each():
+    case = partial(cases.gate, tokens=100_000, hidden=None, experts=384, top_k=6, vision=True)
+    assert launched(case) == ["gate.route", "gate.route_backward"]
+
+
+def test_the_cases_reach_every_kernel_with_no_host_sync():
+    """Meta tensors have no values, so reading one on the host would raise."""
+    odd = [case for name, case in cases.CASES.items() if name.endswith("-odd")]
+    assert {kernel for case in odd for kernel in launched(case)} == library_kernels()
+
+
+def test_every_primitive_has_a_kernel():
+    primitives = hmops.core.primitive.registry.items()
+    assert set(backend.kernels()) == {primitive.name for name, primitive in primitives if name.startswith("hmops::")}
+
+
+def run_unchecked(on, name, outputs, **call):
+    """The kernel alone, as on an accelerator, writing between guards."""
+    padded = {key: torch.full((3, *shape), 7.0, device=on.target.device) for key, shape in outputs.items()}
+    backend.kernels()[name].run(out=SimpleNamespace(**{key: full[1] for key, full in padded.items()}), **on.place(call))
+    assert all((full[::2] == 7).all() for full in padded.values())
+    return [full[1].cpu() for full in padded.values()]
+
+
+@each_target
+@pytest.mark.parametrize("group_list_type", [0, 1])
+@pytest.mark.parametrize("entries", [[5, 2, 99], [-4, 3, -(2**63)], [2, 2**63 - 1, 2**63 - 1]])
+def test_bad_group_lists_are_clamped(on, entries, group_list_type):
+    draw, groups = on.draw(), {"group_list": torch.tensor(entries), "group_list_type": group_list_type}
+    call = {"x": draw(9, 4), "weight": draw(3, 4, 5), "bias": None, **groups}
+    (y,) = run_unchecked(on, "grouped_matmul", {"y": (9, 5)}, **call)
+    torch.testing.assert_close(y, grouped_matmul.grouped_matmul(**call))
+    call = {"x": draw(4, 9), "weight": draw(9, 5), **groups}
+    (y,) = run_unchecked(on, "grouped_matmul_outer", {"y": (3, 4, 5)}, **call)
+    torch.testing.assert_close(y, grouped_matmul.grouped_matmul_outer(**call))
+
+
+@each_target
+def test_bad_lengths_are_clamped(on):
+    draw = on.draw()
+    call = {"index_query": draw(1, 9, 2, 4), "index_key": draw(1, 8, 1, 4), "head_weights": draw(1, 9, 2)}
+    call |= {"query_lengths": torch.tensor([[4, -1, 2**40]]), "key_lengths": torch.tensor([[5, 2, 99]])}
+    actual = run_unchecked(on, "dsa_dense_indexer_lse", dict.fromkeys(("maximum", "exp_sum"), (1, 1, 9)), **call)
+    expected = [torch.empty(1, 1, 9), torch.empty(1, 1, 9)]
+    dsa_chunked.dsa_dense_indexer_lse(out=expected, **call)
+    torch.testing.assert_close(actual, expected)
+
+
+@each_target
+def test_bad_row_indices_are_clamped(on):
+    call = {"permuted_tokens": on.draw()(3, 5), "sorted_indices": torch.tensor([99, 1, -5]), "probs": None}
+    (y,) = run_unchecked(on, "moe_token_unpermute", {"y": (3, 5)}, **call)
+    assert torch.equal(y, call["permuted_tokens"].flip(0))
+
+
+@pytest.mark.parametrize("target", [INTERPRETER], ids=[INTERPRETER.id])
+def test_the_interpreter_declines_bfloat16(on):
+    with hmops.backend("triton"), pytest.raises(hmops.BackendError, match="no bfloat16 under TRITON_INTERPRET"):
+        hmops.sinkhorn(torch.ones(2, 2, dtype=torch.bfloat16))
+
+
+def test_triton_is_imported_late_and_must_then_be_interpreting():
+    script = """
+import os, sys, torch
+from hmops.kernels.triton import unavailable
+assert "only under TRITON_INTERPRET=1" in unavailable(torch.device("cpu"))
+assert "triton" not in sys.modules
+import triton
+os.environ["TRITON_INTERPRET"] = "1"
+assert "before triton is imported" in unavailable(torch.device("cpu"))
+"""
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    subprocess.run([sys.executable, "-c", script], env=environment, cwd=ROOT, check=True)
