@@ -29,12 +29,18 @@ void mega_gate_route(const Tensor& logits, const Tensor& correction_bias, const 
   parallel_for(logits.size[0], kCostOfScore * size, [&](Index begin, Index end) {
     const Buffer<float> scratch(3 * size);
     float *const s = scratch + size, *const keys = s + size;
+    const Index bytes_of_logit = logits.stride[1] * item_size(logits.dtype);
     TopK best(experts, top_k);
     for (Index row = begin; row < end; ++row) {
       const float* z = widened(logits, logits.offset(row), logits.stride[1], experts, scratch);
       compute_scores(scoring, z, experts, s);
       const float* bias = vision && *image_mask.at<uint8_t>(row) ? vision : text;
-      for (Index i = 0; i < size; i += kLanes) store(keys + i, load(s + i) + load(bias + i));
+      // The next row arrives while this one's experts are chosen.
+      const char* const next = static_cast<const char*>(logits.address(std::min(row + 1, end - 1)));
+      for (Index i = 0; i < size; i += kLanes) {
+        __builtin_prefetch(next + i * bytes_of_logit);
+        store(keys + i, load(s + i) + load(bias + i));
+      }
       Index* const chosen = indices.at<Index>(row);
       best.select(keys, chosen);
 

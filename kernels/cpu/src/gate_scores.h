@@ -19,7 +19,7 @@ inline Scoring scoring_named(const std::string& name) {
 struct SqrtSoftplus {
   Vec e, scale, root;  // e is exp(−|z|)
 
-  static HMOPS_INLINE Vec half_exp(Vec z) { return exp(abs(z) * -0.5f); }
+  static HMOPS_INLINE Vec half_exp(Vec z) { return exp_of_negative(abs(z) * -0.5f); }
 
   HMOPS_INLINE SqrtSoftplus(Vec z, Vec half_exp) : e(half_exp * half_exp), scale(z < 0 ? half_exp : splat(1)) {
     // log1p(e) / e on [0, 1], with a relative error of 5e-9.

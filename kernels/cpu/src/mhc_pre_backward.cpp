@@ -128,7 +128,12 @@ class Block {
       const float pre = gates_[t * rows_ + stream];
       const T *x = in_.x.at<T>(token, column), *d_y = in_.d_y.at<T>(token, within);
       const T* d_residual = in_.d_residual ? in_.d_residual.at<T>(token, column) : nullptr;
+      // These runs are too short for the hardware prefetcher, so ask for the next token's.
+      const Index next = std::min(token + 1, first_ + tokens_ - 1);
+      const T *next_d_x = in_.d_x.at<T>(next, column), *next_d_y = in_.d_y.at<T>(next, within);
       store_each(in_.d_x.at<T>(token, column), count, [=](Index i, auto lanes) HMOPS_INLINE_LAMBDA {
+        __builtin_prefetch(next_d_x + i, 1);
+        __builtin_prefetch(next_d_y + i);
         const Vec value = load(x + i, lanes);
         store(wide_x + i, value, lanes);
         const Vec sum = fma(pre, load(d_y + i, lanes), fma(through_rms, value * inv_rms, load(projected + i, lanes)));

@@ -1,7 +1,7 @@
 // Sinkhorn's normalisation. Each lane holds another token's matrix, so sums along either axis need no shuffle.
 //
-// Step 0 divides the columns by their sums, and later steps take rows and columns in turn. Only step 0 can meet a sum
-// so small that its reciprocal overflows: after it every line keeps about 1/n² of mass or more. So it alone divides.
+// The first step divides the columns by their sums. Only it can meet a sum so small that its reciprocal overflows:
+// after it every line keeps about 1/n² of mass or more. So the later steps multiply.
 #include "kernel.h"
 
 namespace hmops {
@@ -53,13 +53,19 @@ void softmax_rows(Vec* m, Index n) {
   for (Vec* row = m; row < m + n * n; row += n) {
     Vec peak = row[0], sum = {};
     for (Index k = 1; k < n; ++k) peak = max(row[k], peak);
-    for (Index k = 0; k < n; ++k) sum += row[k] = exp(row[k] - peak);
-    for (Index k = 0; k < n; ++k) row[k] /= sum;
+    for (Index k = 0; k < n; ++k) sum += row[k] = exp_of_negative(row[k] - peak);
+    const Vec factor = 1 / sum;
+    for (Index k = 0; k < n; ++k) row[k] *= factor;
   }
 }
 
-// Size is an Index, or a constant that lets the loops unroll.
-template <class Size>
+constexpr Index kMaxSize = 64;
+
+// Size is an Index, or a constant that lets the loops unroll and their arrays stay in registers.
+//
+// An iteration's record is its matrix before the column step, then the n factors of that step. Backward carries
+// g = m ⊙ d_m, which a step that normalises some lines of m takes to g − m·(the sum of g along each line).
+template <class Size, Index Capacity>
 struct Steps {
   Size n;
   float eps;
@@ -69,90 +75,106 @@ struct Steps {
   Index span() const { return n * n + n; }
   Index stride() const { return batches * span(); }
 
-  // Entry k of a column or row.
-  template <bool Columns>
-  HMOPS_INLINE Index at(Index line, Index k) const {
-    return Columns ? k * n + line : line * n + k;
-  }
-
-  template <bool Columns>
-  HMOPS_INLINE Vec total(const Vec* m, Index line) const {
-    Vec sum = splat(eps);
-    for (Index k = 0; k < n; ++k) sum += m[at<Columns>(line, k)];
-    return sum;
-  }
-
-  // d minus its dot product with m, along one line: the part that softmax's derivative and a step's share.
-  template <bool Columns, class Scale>
-  HMOPS_INLINE void project(const Vec* m, Index line, Vec* d, const Scale& scale) const {
-    Vec dot = {};
-    for (Index k = 0; k < n; ++k) dot = fma(d[at<Columns>(line, k)], m[at<Columns>(line, k)], dot);
-    for (Index k = 0; k < n; ++k) d[at<Columns>(line, k)] = scale(d[at<Columns>(line, k)] - dot, at<Columns>(line, k));
-  }
-
-  // A step's record is its matrix, then n divisors for step 0 and their reciprocals for the others.
   void first(const Vec* softmax, Vec* record) const {
-    for (Index i = 0; i < n * n; ++i) record[i] = softmax[i] + eps;
-    for (Index line = 0; line < n; ++line) {
-      const Vec divisor = record[n * n + line] = total<true>(record, line);
-      for (Index k = 0; k < n; ++k) record[at<true>(line, k)] /= divisor;
-    }
-  }
-  void first_backward(const Vec* record, Vec* d) const {
-    for (Index line = 0; line < n; ++line)
-      project<true>(record, line, d, [&](Vec x, Index) { return x / record[n * n + line]; });
-  }
-
-  template <bool Columns>
-  HMOPS_INLINE void next(const Vec* m, Vec* record) const {
-    for (Index line = 0; line < n; ++line) {
-      const Vec factor = record[n * n + line] = 1 / total<Columns>(m, line);
-      for (Index k = 0; k < n; ++k) record[at<Columns>(line, k)] = m[at<Columns>(line, k)] * factor;
-    }
-  }
-  template <bool Columns>
-  HMOPS_INLINE void next_backward(const Vec* record, Vec* d) const {
-    for (Index line = 0; line < n; ++line) {
-      const Vec factor = record[n * n + line];
-      project<Columns>(record, line, d, [=](Vec x, Index) { return x * factor; });
+    for (Index k = 0; k < n; ++k) {
+      Vec total = splat(eps);
+      for (Index i = k; i < n * n; i += n) total += record[i] = softmax[i] + eps;
+      for (Index i = k; i < n * n; i += n) record[i] /= total;
+      record[n * n + k] = splat(1);
     }
   }
 
-  // Leaves the softmax in place of the logits. `records` gets every step if `keeps_steps`, else only the last.
-  void forward(Vec* logits, Index iters, Vec* records, bool keeps_steps) const {
-    const Index size = stride(), advance = keeps_steps ? size : 0;
-    for (Index b = 0; b < size; b += span()) {
-      softmax_rows(logits + b, n);
-      first(logits + b, records + b);
+  HMOPS_INLINE void next(const Vec* last, Vec* record) const {
+    Vec factors[Capacity], totals[Capacity], row[Capacity];
+    for (Index k = 0; k < n; ++k) factors[k] = last[n * n + k], totals[k] = splat(eps);
+    for (Index i = 0; i < n * n; i += n) {
+      Vec total = splat(eps);
+      for (Index k = 0; k < n; ++k) total += row[k] = last[i + k] * factors[k];
+      const Vec factor = 1 / total;
+      for (Index k = 0; k < n; ++k) totals[k] += record[i + k] = row[k] * factor;
     }
-    for (Index iter = 1; iter < iters; ++iter, records += 2 * advance) {
-      for (Index b = 0; b < size; b += span()) next<false>(records + b, records + advance + b);
-      for (Index b = 0; b < size; b += span()) next<true>(records + advance + b, records + 2 * advance + b);
-    }
+    for (Index k = 0; k < n; ++k) record[n * n + k] = 1 / totals[k];
   }
 
-  void backward(const Vec* softmax, Index iters, const Vec* records, Vec* __restrict d) const {
-    const Index size = stride();
-    for (Index step = 2 * iters - 2; step > 0; step -= 2) {
-      for (Index b = 0; b < size; b += span()) next_backward<true>(records + step * size + b, d + b);
-      for (Index b = 0; b < size; b += span()) next_backward<false>(records + (step - 1) * size + b, d + b);
-    }
-    for (Index b = 0; b < size; b += span()) {
-      first_backward(records + b, d + b);
-      for (Index row = 0; row < n; ++row) {
-        project<false>(softmax + b, row, d + b, [=](Vec x, Index i) { return x * softmax[b + i]; });
+  // target = m ⊙ the record's matrix after its column step, where no m stands for ones.
+  void times_result(const Vec* m, const Vec* record, Vec* target) const {
+    for (Index i = 0; i < n * n; i += n) {
+      for (Index k = 0; k < n; ++k) {
+        const Vec result = record[i + k] * record[n * n + k];
+        target[i + k] = m ? m[i + k] * result : result;
       }
     }
   }
+
+  // Back through one iteration. The sums of g's columns follow g, as a record's factors follow its matrix.
+  HMOPS_INLINE void next_backward(const Vec* record, Vec* g) const {
+    Vec columns[Capacity], sums[Capacity], row[Capacity];
+    for (Index k = 0; k < n; ++k) columns[k] = -g[n * n + k] * record[n * n + k], sums[k] = Vec{};
+    for (Index i = 0; i < n * n; i += n) {
+      Vec total = {};
+      for (Index k = 0; k < n; ++k) total -= row[k] = fma(columns[k], record[i + k], g[i + k]);
+      for (Index k = 0; k < n; ++k) sums[k] += g[i + k] = fma(total, record[i + k], row[k]);
+    }
+    for (Index k = 0; k < n; ++k) g[n * n + k] = sums[k];
+  }
+
+  // Back through the first step and the softmax, which leaves d_logits in place of g.
+  void first_backward(const Vec* softmax, const Vec* record, Vec* g) const {
+    for (Index i = 0; i < n * n; i += n) {
+      Vec total = {};
+      for (Index k = 0; k < n; ++k) {
+        const Vec s = softmax[i + k], share = s == 0 ? s : s / (s + eps);
+        total -= g[i + k] = fma(-g[n * n + k], record[i + k], g[i + k]) * share;
+      }
+      for (Index k = 0; k < n; ++k) g[i + k] = fma(total, softmax[i + k], g[i + k]);
+    }
+  }
+
+  // Leaves the softmax in place of the logits. Each iteration's records lie `advance` after the last one's.
+  void iterate(Vec* logits, Index iters, Vec* records, Index advance) const {
+    for (Index b = 0; b < stride(); b += span()) {
+      softmax_rows(logits + b, n);
+      first(logits + b, records + b);
+    }
+    for (Index iter = 1; iter < iters; ++iter, records += advance) {
+      for (Index b = 0; b < stride(); b += span()) next(records + b, records + advance + b);
+    }
+  }
+
+  void forward(Vec* logits, Index iters, Vec* results) const {
+    iterate(logits, iters, results, 0);
+    for (Index b = 0; b < stride(); b += span()) times_result(nullptr, results + b, results + b);
+  }
+
+  // Turns d_y into d_logits, in place.
+  void backward(Vec* logits, Index iters, Vec* records, Vec* d) const {
+    iterate(logits, iters, records, stride());
+    for (Index b = 0; b < stride(); b += span()) {
+      Vec* const g = d + b;
+      times_result(g, records + (iters - 1) * stride() + b, g);
+      for (Index k = 0; k < n; ++k) {
+        g[n * n + k] = Vec{};
+        for (Index i = k; i < n * n; i += n) g[n * n + k] += g[i];
+      }
+    }
+    for (Index iter = iters - 1; iter > 0; --iter) {
+      for (Index b = 0; b < stride(); b += span()) next_backward(records + iter * stride() + b, d + b);
+    }
+    for (Index b = 0; b < stride(); b += span()) first_backward(logits + b, records + b, d + b);
+  }
 };
+
+template <Index N>
+using FixedSteps = Steps<std::integral_constant<Index, N>, N>;
 
 template <class Body>
 void with_steps(Index n, float eps, Index tokens, const Body& body) {
   const Index batches = ceil_div(tokens, kLanes);
-  if (n == 2) return body(Steps<std::integral_constant<Index, 2>>{{}, eps, batches});
-  if (n == 4) return body(Steps<std::integral_constant<Index, 4>>{{}, eps, batches});
-  if (n == 8) return body(Steps<std::integral_constant<Index, 8>>{{}, eps, batches});
-  body(Steps<Index>{n, eps, batches});
+  if (n == 2) return body(FixedSteps<2>{{}, eps, batches});
+  if (n == 4) return body(FixedSteps<4>{{}, eps, batches});
+  if (n == 8) return body(FixedSteps<8>{{}, eps, batches});
+  if (n > kMaxSize) throw std::logic_error("sinkhorn: the cpu kernel should have declined so large a matrix");
+  body(Steps<Index, kMaxSize>{n, eps, batches});
 }
 
 // A step of a small matrix is one chain of dependent operations. Taking a few batches in turn overlaps the chains.
@@ -167,7 +189,7 @@ void sinkhorn(const Tensor& logits, Index iters, float eps, const Output& y) {
     const Buffer<Vec> matrices(batches * span + kLanes), results = Buffer<Vec>::zeros(batches * span + kLanes);
     for_pieces(begin, end, batches * kLanes, [&](Index first, Index count) {
       lanes.read(logits, first, count, matrices, span);
-      with_steps(n, eps, count, [&](auto steps) { steps.forward(matrices, iters, results, false); });
+      with_steps(n, eps, count, [&](auto steps) { steps.forward(matrices, iters, results); });
       lanes.write(results, span, first, count, y);
     });
   });
@@ -178,17 +200,14 @@ HMOPS_EXPORT(sinkhorn);
 void sinkhorn_backward(const Tensor& d_y, const Tensor& logits, Index iters, float eps, const Output& d_logits) {
   if (!d_logits) return;
   const Index n = logits.size[1], span = n * n + n, batches = batches_at_once(n, logits.size[0]), size = batches * span;
-  if (iters > INT64_MAX / (2 * size)) throw std::bad_alloc();
+  if (iters > INT64_MAX / size) throw std::bad_alloc();
   parallel_for(logits.size[0], 16.0 * iters * n * n, kLanes, [&](Index begin, Index end) {
     Lanes lanes(n * n);
-    const Buffer<Vec> matrices(size + kLanes), d(size + kLanes), records((2 * iters - 1) * size);
+    const Buffer<Vec> matrices(size + kLanes), d(size + kLanes), records(iters * size);
     for_pieces(begin, end, batches * kLanes, [&](Index first, Index count) {
       lanes.read(logits, first, count, matrices, span);
       lanes.read(d_y, first, count, d, span);
-      with_steps(n, eps, count, [&](auto steps) {
-        steps.forward(matrices, iters, records, true);
-        steps.backward(matrices, iters, records, d);
-      });
+      with_steps(n, eps, count, [&](auto steps) { steps.backward(matrices, iters, records, d); });
       lanes.write(d, span, first, count, d_logits);
     });
   });

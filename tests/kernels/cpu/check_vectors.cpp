@@ -149,6 +149,9 @@ void check_all() {
   check_order<Float16>();
   check_lanes();
   check_function(
+      "exp_of_negative", 2, [](Vec x) { return exp_of_negative(-abs(x)); },
+      [](double x) { return std::exp(-std::abs(x)); });
+  check_function(
       "sqrt", 0.5, [](Vec x) { return sqrt(x); }, std::sqrt);
   check_function(
       "exp", 2, [](Vec x) { return exp(x); }, std::exp);

@@ -19,7 +19,8 @@ inline int workers_for(Index tasks, double work) {
 
 void run_workers(int workers, void (*call)(const void* body, int worker), const void* body);
 
-// Calls body(worker) once for each worker, and rethrows what any of them threw. Workers must not wait for each other.
+// Calls body(worker) once for each worker, and rethrows what any of them threw. Workers may run one after another,
+// so one may wait only for a task that another has already begun.
 template <class Body>
 void parallel(int workers, const Body& body) {
   run_workers(

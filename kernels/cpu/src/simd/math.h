@@ -35,6 +35,13 @@ HMOPS_INLINE Vec exp(Vec x) {
   return mantissa * Vec((half + 127) << 23) * Vec((exponent - half + 127) << 23);
 }
 
+// The same bits in fewer steps, for x up to 0.
+HMOPS_INLINE Vec exp_of_negative(Vec x) {
+  Bits exponent;
+  const Vec mantissa = exp_mantissa(max(splat(-105), x), exponent);
+  return mantissa * Vec((exponent + (127 + 64)) << 23) * 0x1p-64f;
+}
+
 // log(2^exponent · (1 + f)), for 1 + f between √½ and √2.
 HMOPS_INLINE Vec log_reduced(Vec f, Vec exponent) {
   const Vec rest = polynomial(f, -0.5f, 0.333333313f, -0.250008225f, 0.200012267f, -0.166233569f, 0.142017618f,
@@ -62,11 +69,11 @@ struct Sigmoids {
   Vec of_x, of_minus_x;
 };
 HMOPS_INLINE Sigmoids sigmoids(Vec x) {
-  const Vec e = exp(-abs(x)), large = 1 / (1 + e), small = e * large;
+  const Vec e = exp_of_negative(-abs(x)), large = 1 / (1 + e), small = e * large;
   return {x < 0 ? small : large, x < 0 ? large : small};
 }
 HMOPS_INLINE Vec sigmoid(Vec x) {
-  const Vec e = exp(-abs(x));
+  const Vec e = exp_of_negative(-abs(x));
   return (x < 0 ? e : splat(1)) / (1 + e);
 }
 
