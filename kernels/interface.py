@@ -26,8 +26,10 @@ class Kernel(NamedTuple):
     """Both functions name the primitive's arguments that they want, in any order.
 
     `run` returns its results, or fills them in if it has a parameter `out`. `declines` sees Specs in place of tensors,
-    and gives the reason why `run` cannot serve the call, or None.
+    and gives the reason why `run` cannot serve the call, or None. With `takes_samples`, vmap's innermost axis stays
+    in front of every tensor, for one call instead of a loop. That needs `out`, and a primitive that has no rows.
     """
 
     run: Callable[..., Any]
     declines: Callable[..., str | None] | None = None
+    takes_samples: bool = False

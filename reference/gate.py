@@ -78,7 +78,9 @@ def _normalization_vjp(a: Tensor, u: Tensor) -> Tensor:
     cross = stage("MulCross", minus_a * ratio, over_d)
     direct = stage("DivDirect", a, over_d)
     row_sum = stage("ReduceSum", cross.sum(-1, keepdim=True), over_d)
-    return stage("AddSelectedGrad", (direct + stage("BroadcastRowSum", row_sum.expand_as(cross), over_d)) / d)
+    total = direct + stage("BroadcastRowSum", row_sum.expand_as(cross), over_d)
+    # total / d, in a form whose own derivative does not pass through 1 / d² and overflow.
+    return stage("AddSelectedGrad", total / (d / d.detach()) / d.detach())
 
 
 def logits_vjp(

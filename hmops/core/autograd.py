@@ -38,6 +38,10 @@ class Derivatives(Protocol):
     def jvp(self, args: Sequence[Any], outputs: Tensors, tangents: Tensors, options: Options) -> Tensors: ...
 
 
+def is_dual(value: object) -> bool:
+    return isinstance(value, Tensor) and torch.autograd.forward_ad.unpack_dual(value, level=0).tangent is not None
+
+
 def _without_tensors(values: Sequence[Any]) -> list[Any]:
     return [Tensor if isinstance(value, Tensor) else value for value in values]
 

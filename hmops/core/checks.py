@@ -1,6 +1,7 @@
 """Argument checks for shape rules. The core puts the op's name in front of each message."""
 
 import math
+import numbers
 import re
 from typing import Any
 
@@ -11,6 +12,7 @@ from hmops.kernels.interface import Spec
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 INTEGERS = (torch.int32, torch.int64)
+_NUMBERS = (int, float, numbers.Real, torch.SymInt, torch.SymFloat)
 
 
 def check_shape(name: str, spec: Spec | Tensor, *axes: Any) -> None:
@@ -36,6 +38,8 @@ def check_floats(name: str, spec: Spec | None, *axes: Any) -> None:
 
 
 def check_range(name: str, value: float, low: float = -math.inf, high: float = math.inf) -> None:
+    if not isinstance(value, _NUMBERS):
+        raise TypeError(f"{name} is a {type(value).__name__}, expected a number")
     if not (low <= value <= high and -math.inf < value < math.inf):
         bounds = (f" from {low}" if low > -math.inf else "") + (f" to {high}" if high < math.inf else "")
         raise ValueError(f"{name} is {value}, expected a finite number{bounds}")

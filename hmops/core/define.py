@@ -14,6 +14,7 @@ from hmops.core.primitive import Primitive, Specs, registry
 from hmops.core.registration import library, register
 from hmops.core.signature import Parameter, Rule, as_tuple, parameters_of
 from hmops.core.torch_internals import OpOverload
+from hmops.kernels.interface import Spec
 
 _RESERVED = {"backend", "batch_dims", "bind", "needs", "out", "wanted"}
 
@@ -67,6 +68,12 @@ def define_op(
         raise ValueError(f"define_op: name is {name!r}, expected 'namespace::op'")
     if name in registry:
         raise ValueError(f"define_op: {name} is already defined, and torch cannot replace an op")
+    lists = {"outputs": outputs, "differentiable": differentiable, "residuals": residuals, "rows": rows}
+    for option, value in (lists | {"host_inputs": host_inputs}).items():
+        if isinstance(value, str):
+            raise TypeError(f"{name}: {option} is the string {value!r}, expected a list of names")
+    if jvp and not vjp:
+        raise ValueError(f"{name}: jvp needs a vjp too")
     passthrough = dict(passthrough or {})
     declared = inspect.signature(forward).parameters
     pinned = [output for output in outputs if output in declared and declared[output].default is None]
@@ -83,6 +90,10 @@ def define_op(
 
     def output_specs(specs: dict[str, Any]) -> Specs:
         results = as_tuple(shape_rule(specs))
+        if not all(spec is None or isinstance(spec, Spec) for spec in results):
+            raise TypeError(f"the shape rule gave {results}, expected a hmops.Spec or None for each result")
+        if vjp and any(spec and spec.dtype.is_complex for spec in (*results, *map(specs.get, differentiable))):
+            raise TypeError("an input or output is complex, expected real tensors in an op with derivatives")
         if len(results) != len(outputs) + len(residuals):
             raise TypeError(f"the shape rule gave {len(results)} Specs, expected {[*outputs, *residuals]}")
         for output, spec in zip(outputs, results, strict=False):
@@ -115,9 +126,10 @@ def define_op(
         backward = backward_of(primitive, vjp, differentiable, residuals, passthrough)
         derivatives = FromBackwardPrimitive(*common, backward=backward)
         sources = [*backward.cotangents, *varying, *(set(differentiable) - backward.unsaved)]
-        _register(
-            backward, ["Tensor?"] * len(differentiable), FromReference(backward, sources, backward.outputs, broadcasts)
-        )
+        # An unwanted gradient is None under a plain Tensor, as in torch's own backward ops. With `Tensor?` there
+        # would be no fallback for autograd's `is_grads_batched`.
+        gradients = ["Tensor"] * len(differentiable)
+        _register(backward, gradients, FromReference(backward, sources, backward.outputs, broadcasts))
     else:
         derivatives = FromReference(*common)
     returns = ["Tensor"] * len(outputs) + ["Tensor?"] * len(residuals)

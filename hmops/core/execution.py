@@ -13,6 +13,7 @@ from hmops.core import observers
 from hmops.core.backends import AUTO, BackendError
 from hmops.core.choice import choose, warn_of_fallback
 from hmops.core.primitive import Primitive, unwrap, zeros_like_spec
+from hmops.core.signature import Rule
 from hmops.core.torch_internals import autocast_disabled, is_profiling
 
 _CHECK_DEVICE_VALUES = os.environ.get("HMOPS_CHECK_VALUES", "0") not in ("", "0")
@@ -53,6 +54,7 @@ class Plan:
         self.reshapes = [(name, flat[name].shape) for name in primitive.row_inputs if flat[name] != specs[name]]
         self.is_flat = row_axes in (None, 1)
         self.batch = tuple(args[primitive.names.index(primitive.anchor)].shape[:batch_dims])
+        self.samples = self.batch[-1] if self.batch and kernel.takes_samples else None
         self.outputs = outputs
         device = specs[primitive.anchor].device
         self.allocators = [spec and _allocator((*self.batch, *spec.shape), spec.dtype, device) for spec in outputs]
@@ -68,7 +70,7 @@ class Plan:
             self._run_sample(args, outputs)
             return outputs
         # This loop is inside the op, so a compiled graph does not depend on the batch size.
-        for index in itertools.product(*map(range, self.batch)):
+        for index in itertools.product(*map(range, self.batch if self.samples is None else self.batch[:-1])):
             targets = [None if output is None else output[index] for output in outputs]
             results = self._run_sample([arg[index] if isinstance(arg, Tensor) else arg for arg in args], targets)
             for target, result in zip(targets, results, strict=False):
@@ -81,23 +83,29 @@ class Plan:
         primitive = self.primitive
         values = dict(zip(primitive.names, args))  # noqa: B905 (the schema fixes the count)
         for name, shape in self.reshapes:
-            values[name] = values[name].reshape(shape)
+            values[name] = values[name].reshape(*shape)
         for name, spec in self.zeros:
             values[name] = zeros_like_spec(spec, values[primitive.anchor])
         values["wanted"] = self.wanted
         if self.check:
-            try:
-                self.check(values)
-            except ValueError as error:
-                raise ValueError(f"{primitive.name.removesuffix('_backward')}: {error}") from None
+            self._check_values(self.check, values)
         if not self.fills_out:
             source = f"the {self.backend} kernel"
             return primitive.conform(self.kernel(values), self.wanted, values[primitive.anchor], source)
         if not self.is_flat:
-            targets = [spec and target.view(spec.shape) for target, spec in zip(targets, self.wanted, strict=True)]
+            targets = [spec and target.view(*spec.shape) for target, spec in zip(targets, self.wanted, strict=True)]
         values["out"] = tuple.__new__(primitive.Outputs, targets)
         self.kernel(values)
         return ()
+
+    def _check_values(self, check: Rule, values: dict[str, Any]) -> None:
+        try:
+            if self.samples is None:
+                check(values)
+            for i in range(self.samples or 0):
+                check({name: v[i] if isinstance(v := values[name], Tensor) else v for name in check.names})
+        except ValueError as error:
+            raise ValueError(f"{self.primitive.name.removesuffix('_backward')}: {error}") from None
 
     def _own(self, results: Sequence[Tensor | None], args: Sequence[Any]) -> list[Tensor | None]:
         """Results as the fake rule describes them: contiguous, and sharing memory with nothing."""

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from hmops.core.autograd import Derivatives, autograd_kernel
+from hmops.core.autograd import Derivatives, autograd_kernel, is_dual
 from hmops.core.batching import vmap_rule
 from hmops.core.primitive import Primitive
 from hmops.core.registration import declare, library
@@ -30,7 +30,7 @@ def define_passthrough(
 
     def differentiated(keyset: Any, *args: Any, **options: Any) -> Any:
         # Forward mode gains nothing from the fusion, and is strict about a Function that returns a view.
-        return unfused(*args, **options) if any(map(_is_dual, args)) else fused(keyset, *args, **options)
+        return unfused(*args, **options) if any(map(is_dual, args)) else fused(keyset, *args, **options)
 
     lib = library(op.namespace)
     lib.impl(op, unfused, "CompositeImplicitAutograd")
@@ -39,7 +39,3 @@ def define_passthrough(
         lib.impl(op, hidden_from_dynamo(differentiated), f"Autograd{device}", with_keyset=True)
     torch.library.register_vmap(op, vmap_rule(primitive, op), lib=lib)
     return op
-
-
-def _is_dual(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and torch.autograd.forward_ad.unpack_dual(value, level=0).tangent is not None

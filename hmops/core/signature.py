@@ -58,8 +58,9 @@ def _annotations(function: Callable[..., Any]) -> dict[str, Any]:
 
 def _without_none(annotation: Any) -> tuple[Any, bool]:
     members = typing.get_args(annotation)
-    if typing.get_origin(annotation) in (typing.Union, types.UnionType) and members[1:] == (type(None),):
-        return members[0], True
+    if typing.get_origin(annotation) in (typing.Union, types.UnionType) and type(None) in members:
+        others = [member for member in members if member is not type(None)]
+        return others[0] if len(others) == 1 else annotation, True
     return annotation, False
 
 

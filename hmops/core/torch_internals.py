@@ -11,6 +11,7 @@ try:
     from torch._C import _AutoDispatchBelowAutograd as below_autograd
     from torch._C import _DisableAutocast as autocast_disabled
     from torch._C import _is_fwd_grad_enabled as is_forward_ad_enabled
+    from torch._C import _will_engine_execute_node as will_backward_reach
     from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
     from torch._functorch.utils import enable_single_level_autograd_function as single_level_functions_allowed
     from torch._ops import OpOverload
@@ -40,6 +41,8 @@ __all__ = [
     "set_forward_ad_enabled",
     "single_level_functions_allowed",
     "under_torch_func",
+    "view_root",
+    "will_backward_reach",
 ]
 
 
@@ -47,3 +50,7 @@ def hidden_from_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
     """Like torch.compiler.disable, but free on each call, and without the second that importing Dynamo takes."""
     set_code_exec_strategy(function.__code__, _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP))
     return function
+
+
+def view_root(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if tensor._base is None else tensor._base

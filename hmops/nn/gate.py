@@ -4,7 +4,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from hmops.core.checks import INTEGERS, check_dtype, check_range, check_shape, check_tensor
+from hmops.core.checks import INTEGERS, check_dtype, check_range, check_shape, check_tensor, reported_as
 from hmops.distributed._lazy import is_dtensor
 from hmops.nn._base import Device, Float32Buffers, assign, check_sizes, whole
 from hmops.ops.experts import count_slots
@@ -97,11 +97,14 @@ class MegaGate(Float32Buffers):
             image_mask = whole(image_mask)
             check_dtype("MegaGate.update_bias: image_mask", image_mask, torch.bool)
             check_shape("MegaGate.update_bias: image_mask, flattened,", image_mask.flatten(), len(expert_indices))
-            expert_indices = expert_indices + self.num_experts * image_mask.reshape(-1, 1)
-        loads = count_slots(expert_indices, len(biases) * self.num_experts)
+            expert_indices = 2 * expert_indices + image_mask.reshape(-1, 1)
+        elif self.bias_vl is not None:
+            expert_indices = 2 * expert_indices
+        with reported_as("MegaGate.update_bias"):
+            loads = count_slots(expert_indices, len(biases) * self.num_experts)
         if group is not None:
             dist.all_reduce(loads, group=group)
-        for bias, load in zip(biases, loads.view(len(biases), -1), strict=True):
+        for bias, load in zip(biases, loads.view(-1, len(biases)).T, strict=True):
             shortfall = load.sum() - self.num_experts * load  # in integers, so that a tie is exact
             assign(bias, whole(bias).add(shortfall.sign(), alpha=rate))
 

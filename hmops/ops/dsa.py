@@ -25,7 +25,7 @@ def dsa_dense_indexer_lse(
     running ends; results are [1, Tq]. BSND puts B in front of every shape, and its optional lengths are each row's
     valid length. Results are wide and have no gradient. A query that sees no key gets -inf and 0.
     """
-    lengths = _document_ends("dsa_dense_indexer_lse", index_query, query_lengths, key_lengths, layout)
+    lengths = _document_ends("dsa_dense_indexer_lse", index_query, index_key, query_lengths, key_lengths, layout)
     return indexer_lse_op(index_query, index_key, head_weights, *lengths)
 
 
@@ -45,7 +45,7 @@ def dsa_dense_indexer_kl_loss(
     query_lengths: IndexList | None = None,
     key_lengths: IndexList | None = None,
     layout: str = "TND",
-    loss_coefficient: float = 1.0,
+    loss_coefficient: float | Tensor = 1.0,
 ) -> Tensor:
     """The KL divergence from the head-mean attention to the indexer's softmax, averaged over tokens.
 
@@ -56,8 +56,10 @@ def dsa_dense_indexer_kl_loss(
     op = "dsa_dense_indexer_kl_loss"
     indexer = index_query, index_key, head_weights
     teacher = query, key, query_rope, key_rope
-    lengths = _document_ends(op, index_query, query_lengths, key_lengths, layout)
-    if not isinstance(loss_coefficient, Tensor) and not torch.compiler.is_compiling():
+    lengths = _document_ends(op, index_query, index_key, query_lengths, key_lengths, layout)
+    if isinstance(loss_coefficient, Tensor):
+        check_shape(f"{op}: loss_coefficient", loss_coefficient)
+    elif not torch.compiler.is_compiling():  # where a check would make each new value recompile
         check_range(f"{op}: loss_coefficient", loss_coefficient)
     if indexer_lse is None:
         with reported_as(op):
@@ -69,15 +71,21 @@ def dsa_dense_indexer_kl_loss(
             softmax_max, softmax_sum = attention_lse_op(*teacher, *lengths, scale)
     keep_gradients = torch.is_grad_enabled() and any(isinstance(t, Tensor) and t.requires_grad for t in indexer)
     kl = kl_op(*indexer, *teacher, softmax_max, softmax_sum, *indexer_lse, *lengths, scale, keep_gradients)
+    if isinstance(loss_coefficient, Tensor):
+        loss_coefficient = loss_coefficient.to(kl.dtype)
     if layout == "BSND" and lengths[0] is not None:
-        tokens = lengths[0].sum().clamp(min=1).to(kl.device, kl.dtype).unsqueeze(0)
-    else:
-        tokens = max(index_query.shape[0] * (index_query.shape[1] if layout == "BSND" else 1), 1)
+        return (kl * loss_coefficient).sum() / lengths[0].sum().clamp(min=1).to(kl.device, kl.dtype)
+    tokens = max(index_query.shape[0] * (index_query.shape[1] if layout == "BSND" else 1), 1)
     return (kl.unsqueeze(-1) * (loss_coefficient / tokens)).sum()  # torch cannot scale an empty vmap of scalars
 
 
 def _document_ends(
-    op: str, index_query: Tensor, query_lengths: IndexList | None, key_lengths: IndexList | None, layout: str
+    op: str,
+    index_query: Tensor,
+    index_key: Tensor,
+    query_lengths: IndexList | None,
+    key_lengths: IndexList | None,
+    layout: str,
 ) -> list[Tensor | None]:
     """Both layouts as the primitives take them: a BSND row is one document, followed by padding."""
     check_tensor(op, "index_query", index_query)
@@ -93,4 +101,7 @@ def _document_ends(
             check_shape(f"{op}: {name}", tensor, index_query.shape[0])
             tensor = tensor.unsqueeze(-1)
         ends.append(tensor)
+    if ends[0] is not None and ends[1] is None and isinstance(index_key, Tensor) and index_key.ndim == 4:
+        # Keys get as much padding as queries. With all of them valid, a short row would see its own future.
+        ends[1] = (ends[0] + (index_key.shape[1] - index_query.shape[1])).clamp(min=0)
     return ends

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from hmops.core.checks import check_shape, check_tensor
+from hmops.core.checks import check_shape, check_tensor, reported_as
 from hmops.ops.grouped_matmul import grouped_matmul
 from hmops.ops.moe import moe_token_permute, moe_token_unpermute, swiglu
 
@@ -33,9 +33,10 @@ def moe_experts(
     experts, width, doubled = gate_up_weight.shape
     check_shape("moe_experts: down_weight", down_weight, experts, doubled // 2, width)
 
-    permuted, sorted_indices = moe_token_permute(tokens, expert_indices)
-    outputs = run_experts(permuted, count_slots(expert_indices, experts), gate_up_weight, down_weight, limit)
-    return moe_token_unpermute(outputs, sorted_indices, routing_weights).view(hidden_states.shape)
+    with reported_as("moe_experts"):
+        permuted, sorted_indices = moe_token_permute(tokens, expert_indices)
+        outputs = run_experts(permuted, count_slots(expert_indices, experts), gate_up_weight, down_weight, limit)
+        return moe_token_unpermute(outputs, sorted_indices, routing_weights).view(hidden_states.shape)
 
 
 def count_slots(expert_indices: Tensor, experts: int) -> Tensor:
@@ -43,7 +44,12 @@ def count_slots(expert_indices: Tensor, experts: int) -> Tensor:
     if hasattr(expert_indices, "full_tensor"):  # a DTensor: every rank needs the counts of all
         expert_indices = expert_indices.full_tensor()
     slots = expert_indices.flatten().long()
-    return slots.new_zeros(experts).scatter_add(0, slots, torch.ones_like(slots))
+    try:
+        return slots.new_zeros(experts).scatter_add(0, slots, torch.ones_like(slots))
+    except RuntimeError as error:
+        if "out of bounds" not in str(error):
+            raise
+        raise ValueError(f"count_slots: expert_indices is out of range, expected expert numbers: {error}") from None
 
 
 def run_experts(

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from hmops.core import backends
+from hmops.core.autograd import is_dual
 from hmops.core.checks import check_dtype, check_tensor
-from hmops.core.torch_internals import under_torch_func
+from hmops.core.torch_internals import under_torch_func, view_root, will_backward_reach
 from hmops.ops.grouped_matmul_primitives import accumulate_op, matmul_op, matmul_vjp
 
 
@@ -18,23 +19,26 @@ def fused_grouped_matmul(operands: tuple[Any, ...], weight: Tensor, owner: Tenso
     """`operands` are matmul_op's, `weight` is as it was before autocast, and `owner` has the `main_grad`."""
     check_tensor("grouped_matmul", "original_weight", owner)
     compiling = torch.compiler.is_compiling()
-    if under_torch_func():
+    if under_torch_func() or torch.compiler.is_exporting() or (not compiling and any(map(is_dual, operands))):
         if _main_grad_of(owner if compiling else torch.func.debug_unwrap(owner)) is not None:
             raise RuntimeError(
-                "grouped_matmul: gemm_fusion adds into main_grad, a side effect that torch.func cannot transform. "
-                "Pass gemm_fusion=False."
+                "grouped_matmul: gemm_fusion adds into main_grad, a side effect that torch.func, forward mode and "
+                "torch.export cannot express. Pass gemm_fusion=False."
             )
         return matmul_op(*operands)
-    if not (torch.is_grad_enabled() and weight.requires_grad) or weight.ndim != 3:
+    if not (torch.is_grad_enabled() and (weight.requires_grad or owner.requires_grad)) or weight.ndim != 3:
         return matmul_op(*operands)
+    options = _orientation(weight, owner), backends.forced.name
     if not compiling:
-        # Megatron's FSDP binds the buffer just before backward, so it is looked up only then.
-        return _AddsIntoMainGrad.apply(*operands, owner, None, _orientation(weight, owner), backends.forced.name)
+        # Megatron's FSDP binds the buffer just before backward, so it is looked up only then. The view gives the
+        # weight a node of its own, about which the engine can be asked.
+        x, cast_weight, *others = operands
+        return _AddsIntoMainGrad.apply(x, cast_weight.view_as(cast_weight), *others, owner, None, *options)
     main_grad = _main_grad_of(owner)
     if main_grad is None:
         return matmul_op(*operands)
     owner.grad_added_to_main_grad = True  # type: ignore[attr-defined]
-    return _AddsIntoMainGrad.apply(*operands, None, main_grad, _orientation(weight, owner), backends.forced.name)
+    return _AddsIntoMainGrad.apply(*operands, None, main_grad, *options)
 
 
 def _main_grad_of(owner: Tensor) -> Tensor | None:
@@ -45,8 +49,8 @@ def _orientation(weight: Tensor, owner: Tensor) -> str | None:
     """How `weight` lies in `owner`, or None if that cannot be told."""
     if weight is owner:
         return "same"
-    is_view = torch.compiler.is_compiling() or weight.data_ptr() == owner.data_ptr()
-    if not is_view:  # only its shape can show that a copy is not transposed
+    is_alias = not torch.compiler.is_compiling() and weight.data_ptr() == owner.data_ptr() != 0  # 0 in a DTensor
+    if not (is_alias or view_root(weight) is view_root(owner)):  # only its shape can show that a copy is not transposed
         return "same" if weight.shape == owner.shape and weight.shape[1] != weight.shape[2] else None
     for orientation, view in (("same", weight), ("transposed", weight.mT)):
         alike = view.shape == owner.shape and view.stride() == owner.stride()
@@ -98,14 +102,17 @@ class _AddsIntoMainGrad(torch.autograd.Function):
         x, weight, bias, group_list = ctx.saved_tensors
         group_list_type, orientation, backend = ctx.options
         main_grad = ctx.main_grad if ctx.owner is None else _main_grad_of(ctx.owner)
-        needed = ctx.needs_input_grad[0], main_grad is None, ctx.needs_input_grad[2]
+        # A pipeline may ask for dx now and dW later, and dW must then be added once.
+        node = None if ctx.owner is None else ctx.next_functions[1][0]
+        wants_weight = node is None or will_backward_reach(node)
+        needed = ctx.needs_input_grad[0], wants_weight and main_grad is None, ctx.needs_input_grad[2]
         needs = [name for name, is_needed in zip(("x", "weight", "bias"), needed, strict=True) if is_needed]
 
         def bind(op: Any, *operands: Any) -> Tensor:
             return op.primitive(*operands, backend=backend)
 
         d_x, d_weight, d_bias = matmul_vjp(bind, needs, d_y, x, weight, bias, group_list, group_list_type)
-        if main_grad is not None:
+        if wants_weight and main_grad is not None:
             left, right = (d_y, x) if orientation == "transposed" else (x, d_y)
             target = _as_groups(main_grad, weight, orientation)
             accumulate_op(target, left.detach().mT, right.detach(), group_list, group_list_type, backend=backend)

@@ -24,4 +24,8 @@ def grouped_matmul_accumulate_(
     native.grouped_matmul_accumulate(main_grad, x, weight, group_list.cpu(), group_list_type)
 
 
-KERNELS = {run.__name__: Kernel(run) for run in (grouped_matmul, grouped_matmul_outer, grouped_matmul_accumulate_)}
+KERNELS = {
+    "grouped_matmul": Kernel(grouped_matmul, takes_samples=True),
+    "grouped_matmul_outer": Kernel(grouped_matmul_outer, takes_samples=True),
+    "grouped_matmul_accumulate_": Kernel(grouped_matmul_accumulate_),
+}

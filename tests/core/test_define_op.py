@@ -180,6 +180,8 @@ def sine_and_cosine(x: Tensor):
         (sine, lambda dy, x: dy, {}, "asks for dy; it may ask for d_y"),
         (sine, lambda x: x, {}, "must take the cotangent d_y"),
         (sine, None, {"rows": ["z"]}, "z is not a tensor parameter"),
+        (sine, None, {"rows": "x"}, "expected a list of names"),
+        (sine, None, {"jvp": lambda d_x: d_x}, "jvp needs a vjp"),
         (sine, None, {"outputs": ["out"]}, "out is reserved"),
         (sine_and_cosine, lambda d_y, cos: d_y * cos, {"residuals": ["cos"]}, "stale in second derivatives"),
     ],
@@ -219,3 +221,14 @@ def test_dynamo_stays_out_of_kernels_that_run_eagerly_in_a_compiled_region():
             found = torch.compile(lambda x, weight: untraced(x, weight), backend=count)(x, weight)
         torch.testing.assert_close(found, centred_cube(x, weight))
     assert graphs == []
+
+
+def test_complex_derivatives_are_refused_rather_than_dropped():
+    op = hmops.define_op(fresh_name(), sine, lambda d_y, x: d_y * x.cos().conj(), like_x)
+    with pytest.raises(TypeError, match="is complex"):
+        op(torch.ones(2, dtype=torch.complex64))
+
+
+def test_a_shape_rule_must_give_specs():
+    with pytest.raises(TypeError, match=r"expected a hmops\.Spec"):
+        hmops.define_op(fresh_name(), sine, None, lambda x: x.shape)(torch.ones(2))

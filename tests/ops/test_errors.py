@@ -94,6 +94,8 @@ BAD_ARGUMENTS = [
     (KL, {"query_rope": T(5, 4, 2)}, ValueError, "expected both or neither"),
     (KL, {"softmax_sum": T(4, 5)}, ValueError, "softmax_sum has shape [4, 5], expected [2, 5, 2]"),
     (KL, {"indexer_lse": T(2, 5)}, TypeError, "indexer_lse is a Tensor, expected (maximum, exp_sum) or None"),
+    (KL, {"loss_coefficient": T(3)}, ValueError, "loss_coefficient has shape [3], expected []"),
+    ("mhc_pre", {"sinkhorn_iters": None}, TypeError, "sinkhorn_iters is a NoneType, expected a number"),
     ("moe_token_permute", {"indices": T(3, 2)}, TypeError, "indices has dtype torch.float32"),
     ("moe_token_unpermute", {"probs": T(2, 2)}, ValueError, "probs has shape [2, 2], expected [T, K] with T·K = 6"),
     ("swiglu", {"dim": 0}, ValueError, "x has size 3 along dim, expected an even one"),
@@ -145,3 +147,12 @@ def test_mixed_devices():
 def test_vmap_does_not_lend_its_axis_to_a_sample():
     with pytest.raises(ValueError, match="sinkhorn: h_res has 1 axes, expected at least 2"):
         torch.vmap(hmops.sinkhorn)(T(4, 4))
+
+
+@pytest.mark.parametrize("index", [-1, 2])
+def test_an_expert_that_does_not_exist(index):
+    indices = torch.tensor([[index]])
+    with pytest.raises(ValueError, match="moe_experts: expert_indices is out of range"):
+        hmops.moe_experts(T(1, 4), indices, T(1, 1), T(2, 4, 6), T(2, 3, 4))
+    with pytest.raises(ValueError, match="update_bias: expert_indices is out of range"):
+        hmops.nn.MegaGate(hidden_size=4, num_experts=2, top_k=1, vision_enabled=True).update_bias(indices)

@@ -77,3 +77,32 @@ def test_experts_equal_a_loop_over_slots():
     inner = torch.nn.functional.silu(gate.clamp(max=2)) * up.clamp(-2, 2)
     expected = torch.einsum("tk,tki,tkih->th", weights, inner, down[indices]).view(2, 3, 4)
     assert_close(hmops.moe_experts(x, indices, weights, gate_up, down, limit=2), expected)
+
+
+@pytest.mark.parametrize("top", [-100.0, -200.0])
+def test_second_derivatives_of_the_gate_hold_in_the_negative_tail(top):
+    def first_weight(logits):
+        return hmops.mega_gate_route(logits, torch.zeros(4), top_k=2, routed_scaling_factor=1.0)[0][0, 0]
+
+    logits = top - torch.tensor([[0.0, 1, 20, 30]])
+    twice = torch.func.jacrev(torch.func.jacrev(first_weight))
+    assert_close(twice(logits), twice(logits.double()).float(), rtol=1e-4, atol=1e-9)
+
+
+@pytest.mark.parametrize("keys", [7, 9])
+def test_query_lengths_alone_do_not_shift_the_causal_mask(keys):
+    q, k, w = torch.randn(1, 7, 2, 4), torch.randn(1, keys, 1, 4), torch.randn(1, 7, 2)
+    whole = hmops.dsa_dense_indexer_lse(q, k, w, layout="BSND")
+    k[:, keys - 3 :] = torch.nan
+    short = hmops.dsa_dense_indexer_lse(q, k, w, query_lengths=[4], layout="BSND")
+    assert_close([statistic[..., :4] for statistic in short], [statistic[..., :4] for statistic in whole])
+
+
+def test_a_narrow_loss_coefficient_is_widened():
+    inputs = *cases.indexer_inputs(7, 2, 4), *torch.randn(2, 7, 2, 4), None, None, None
+    options = {"scale": 1.0, "query_lengths": [7], "key_lengths": [7]}
+    losses = [
+        hmops.dsa_dense_indexer_kl_loss(*inputs, **options, loss_coefficient=c)
+        for c in (3.0, torch.tensor(3).bfloat16())
+    ]
+    assert_close(*losses)
