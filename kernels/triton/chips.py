@@ -29,8 +29,8 @@ class Chip:
 
 def ascend(cube_cores: int) -> Chip:
     """A2 and A3 have the same memories. The 950's are no smaller."""
-    # Double buffering stays on chip. Between the cube and vector cores it needs a pass, cv-pipelining, that reads freed
-    # memory in ascendnpu-ir 1.2.0, and so crashes or hangs now and then.
+    # Double buffering stays on chip. Between the cube and vector cores it is the work of cv-pipelining, a pass that
+    # reads freed memory in ascendnpu-ir 1.2.0. With less to do, it seldom crashes.
     options = {"limit_auto_multi_buffer_only_for_local_buffer": True}
     return Chip(2 * cube_cores, cube_cores, 192 * KIB, 128 * KIB, 512 * KIB, 256, options)
 

@@ -12,7 +12,7 @@ from tests.kernels.triton.compilation.cases import CASES
 from tests.kernels.triton.compilation.check import CHIPS, compile_all, fault, library_kernels
 from tests.kernels.triton.compilation.record import record
 
-COUNTS = ("retries", "scalar_loads", "scalar_loops")
+COUNTS = ("retries", "scalar_loads", "scalar_loops", "crashes")
 
 
 def launches_for(chip, only):

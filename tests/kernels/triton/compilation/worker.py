@@ -116,6 +116,8 @@ def compile_for_ascend(kernel, launch, chip, cache):
     if entry.exists():
         return json.loads(entry.read_text())
     report = plan_memory(linalg, chip, launch["options"])
+    if "error" in report:
+        return report
     with tempfile.NamedTemporaryFile("w", dir=cache, delete=False) as draft:
         json.dump(report, draft)
     Path(draft.name).replace(entry)
@@ -137,19 +139,27 @@ def compile_for_cuda(kernel, launch, chip):
     return {"peak": {"shared": compiled.metadata.shared, "spilled": int(re.search(r"STACK:(\d+)", usage).group(1))}}
 
 
-def report_on(line, chip, cache):
-    launch = json.loads(line)
+def attempt(launch, chip, cache):
     kernel = load_kernel(launch["kernel"])
     try:
         if chip.startswith("sm_"):
             return compile_for_cuda(kernel, launch, chip)
         return compile_for_ascend(kernel, launch, chip, cache)
     except subprocess.CalledProcessError as error:
-        return {"error": (error.stderr or b"").decode()[:600] or str(error)}
+        return {"error": f"{error.cmd[0]} ended with status {error.returncode}: {(error.stderr or b'').decode()[:600]}"}
     except (triton.TritonError, RuntimeError) as error:
         while error.__cause__ is not None:
             error = error.__cause__
         return {"error": str(error)[-600:]}
+
+
+def report_on(line, chip, cache):
+    """The Ascend tools crash now and then on input that they otherwise take, so a crash is counted and tried again."""
+    for crashes in range(3):
+        report = attempt(json.loads(line), chip, cache)
+        if not re.search(r"ended with status -(6|11)\b", report.get("error", "")):
+            return report | {"crashes": crashes}
+    return report
 
 
 if __name__ == "__main__":
