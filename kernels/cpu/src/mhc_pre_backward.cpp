@@ -190,9 +190,8 @@ void write_d_branches(const std::vector<Sums>& parts, const Branches& branches, 
     results[row] = static_cast<float>(beta);
   }
   if (d_beta) narrow(results.data(), branches.rows, d_beta, 0);
-  if (!d_alpha) return;
-  std::copy_n(alphas, d_alpha.size[0], results.begin());
-  narrow(results.data(), d_alpha.size[0], d_alpha, 0);
+  const float rounded[3] = {float(alphas[0]), float(alphas[1]), float(alphas[2])};
+  if (d_alpha) narrow(rounded, d_alpha.size[0], d_alpha, 0);
 }
 
 // The head has no d_h_post, d_res_logits or d_residual.
