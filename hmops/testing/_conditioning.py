@@ -43,7 +43,7 @@ class NoisyArithmetic(TorchDispatchMode):
             with self:  # a mode is off inside its own handler, and the reference runs in there
                 return executor(primitive)(*args, **kwargs)
         results = func(*args, **kwargs)
-        if func.name() == "aten::_log_softmax":
+        if func.name() in ("aten::log_softmax.int", "aten::_log_softmax"):
             # A kernel may subtract a saved log-sum-exp, whose error then does not cancel against the score's own.
             results = results + (self._perturbed(args[0], self.precision.arithmetic) - args[0]).nan_to_num(0, 0, 0)
         operands = {tensor.untyped_storage().data_ptr() for _, tensor in named_tensors((args, kwargs))}

@@ -58,7 +58,8 @@ class FlatCall:
         if not isinstance(args, (tuple, list)):
             raise TypeError(f"args is a {type(args).__name__}, expected a tuple of arguments")
         if isinstance(fn, partial):
-            fn, args, kwargs = fn.func, (*fn.args, *args), {**fn.keywords, **(kwargs or {})}
+            args, kwargs = (*fn.args, *args), {**fn.keywords, **(kwargs or {})}
+            fn = fn.func
         self.fn, self.arguments = fn, (tuple(args), dict(kwargs or {}))
         self.name = getattr(fn, "__name__", type(fn).__name__)
         values = (*zip(_positional_names(fn, len(args)), args, strict=True), *self.arguments[1].items())

@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
@@ -17,7 +17,7 @@ except ImportError as error:
 __all__ = ["hypothesis", "st"]
 
 T = TypeVar("T")
-OrStrategy = T | st.SearchStrategy[T]
+OrStrategy: TypeAlias = T | st.SearchStrategy[T]
 
 seeds = st.integers(0, 2**16)
 _STYLES = st.sampled_from(["round", "normal", "normal", "normal", "sparse"])
