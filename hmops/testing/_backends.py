@@ -96,8 +96,11 @@ def compare_backends(
     trial = Trial(FlatCall(op, args, kwargs), cotangents or normal_cotangents, rounds_once)
     names = [REFERENCE, *sorted(known_names - {AUTO, REFERENCE})] if backends is None else backends
     comparisons = [trial.compare(name) for name in names]
-    if backends is None and len(trial.primitives) > 1 and all(c.declined for c in comparisons[1:]):
-        comparisons.append(trial.compare(AUTO))  # no one backend has all the kernels, so try their mixture
+    if backends is None and all(c.declined for c in comparisons[1:]):
+        # No one backend has all the kernels. Their mixture counts if it reaches one that has not yet run.
+        measured, mixture = set(trial.kernels_run), trial.compare(AUTO)
+        if mixture.failed or trial.kernels_run != measured:
+            comparisons.append(mixture)
     return comparisons
 
 
@@ -132,11 +135,12 @@ class Trial:
         self.cotangents: Sequence[Tensor | None] | None = None
         self.expected: Tensors | None = None
         self.noise = functools.cache(self._noise)
-        self.primitives: set[str] = set()
+        self.kernels_run: set[tuple[str, str]] = set()
 
     def compare(self, name: str) -> Comparison:
         forced = backend(name)
         calls: list[observers.Call] = []
+        forward_calls: list[observers.Call] = []
         outputs: Tensors = ()
         grads: Tensors = ()
         declined = None
@@ -145,20 +149,29 @@ class Trial:
                 try:
                     leaves = self.call.leaves(self.call.tensors)
                     outputs = self.call(*leaves)
-                    self.primitives |= {call.primitive.qualname for call in calls}
+                    forward_calls = list(calls)
                     if self.cotangents is None:
                         self.cotangents = self.make_cotangents(outputs)
                     grads = gradients(outputs, leaves, self.cotangents)
                 except BackendError as error:
                     declined = str(error)
             self._check_inputs_unchanged()
-            rounds_inside = any(call.backend in _ROUNDS_INSIDE for call in calls) or _chains_narrow_results(calls)
-            deviations = self._measure(outputs, grads, self.rounds_once and not rounds_inside) if outputs else ()
+            if outputs:
+                self.kernels_run |= {(call.primitive.qualname, call.backend) for call in calls}
+            deviations = self._measure(outputs, grads, self._is_exact(calls)) if outputs else ()
+            if outputs and self._is_exact(forward_calls) and not self._is_exact(calls):
+                # A backward that reads a rounded output does not excuse the forward.
+                deviations = (*self._measure(outputs, (), True), *deviations[len(outputs) :])
         except Exception as error:
             return Comparison(name, exception=error)
         if declined is None and not (calls and outputs):
             raise ValueError(f"{self.call.name} returns no result of an op made with define_op")
         return Comparison(name, deviations, declined)
+
+    def _is_exact(self, calls: Sequence[observers.Call]) -> bool:
+        """Whether these calls are held to a single rounding."""
+        rounds_inside = any(call.backend in _ROUNDS_INSIDE for call in calls) or _chains_narrow_results(calls)
+        return self.rounds_once and not rounds_inside
 
     def _check_inputs_unchanged(self) -> None:
         for name, tensor, original in zip(self.call.names, self.call.tensors, self.originals, strict=True):

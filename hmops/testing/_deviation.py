@@ -71,6 +71,7 @@ def deviation(name: str, actual: Tensor, expected: Tensor, slack: float, is_grad
         info = torch.finfo(actual.dtype)
         a, b = found.clamp(-info.max, info.max), wanted.clamp(-info.max, info.max)  # overflow is rounding too
         errors = (a - b).abs().nan_to_num(math.inf, math.inf).masked_fill(a.isnan() & b.isnan(), 0)
+        errors = errors.masked_fill(wanted.isinf() & (found != wanted), math.inf)
         smallest = info.tiny * info.eps if actual.dtype == torch.float16 else info.tiny  # others may flush subnormals
         tolerances = b.abs().nan_to_num(0) * (info.eps / 2) + (slack + smallest)
         worst = int((errors / tolerances).argmax())

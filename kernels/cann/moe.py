@@ -26,13 +26,16 @@ def _permute(tokens: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:
 def _permute_backward(d_permuted: Tensor, sorted_indices: Tensor, indices: Tensor) -> Tensor:
     d_permuted = dense(d_permuted)
     like_tokens = d_permuted[: len(indices)]  # the vendor reads only the shape and dtype of the tokens
-    return _PERMUTE_BACKWARD(like_tokens, d_permuted, dense(indices), dense(sorted_indices))
+    return _PERMUTE_BACKWARD(like_tokens, d_permuted, dense(indices), _rows(sorted_indices, d_permuted))
+
+
+def _rows(sorted_indices: Tensor, like: Tensor) -> Tensor:
+    """Rows on the device are unchecked, so they are clamped."""
+    return upload(dense(sorted_indices.clamp(0, len(sorted_indices) - 1), torch.int32), like.device)
 
 
 def _unpermute_operands(sorted_indices: Tensor, probs: Tensor | None, like: Tensor) -> tuple[Tensor, Tensor | None]:
-    """Rows on the device are unchecked, so they are clamped."""
-    rows = dense(sorted_indices.clamp(0, len(sorted_indices) - 1), torch.int32)
-    return upload(rows, like.device), None if probs is None else dense(probs)
+    return _rows(sorted_indices, like), None if probs is None else dense(probs)
 
 
 def _unpermute(permuted_tokens: Tensor, sorted_indices: Tensor, probs: Tensor | None) -> Tensor:

@@ -11,8 +11,6 @@ from hmops.testing._backends import poisoned_memory
 from hmops.testing._catalogue import Draw
 from hmops.testing._flat import FlatCall, gradients, map_tensors
 
-MOE_PRIMITIVES = ("moe_token_permute", "moe_token_unpermute", "swiglu")
-
 
 class Harness:
     """Tests build their operands on the CPU, and get results back there."""
@@ -30,9 +28,8 @@ class Harness:
         return map_tensors(lambda tensor: _with_strides(tensor, self.target.device), value)
 
     def declined(self, reason):
-        primitive, _, why = reason.partition(f": the forced backend {self.target.backend!r} ")
-        optional = self.target.backend == "triton" and primitive.removesuffix("_backward") in MOE_PRIMITIVES
-        assert self.target.limited or optional, reason
+        *_, why = reason.partition(f": the forced backend {self.target.backend!r} ")
+        assert self.target.limited, reason
         assert len(why.split()) >= 2, f"no reason is given: {reason}"
         pytest.skip(reason)
 

@@ -157,3 +157,32 @@ def test_a_mixture_of_backends_is_tried_where_no_one_serves_the_call():
 def test_a_function_with_no_backends_is_refused():
     with pytest.raises(ValueError, match="no result of an op made with define_op"):
         check_backends(torch.sin, (torch.ones(2),))
+
+
+def exponential(x: Tensor) -> Tensor:
+    return x.double().exp()
+
+
+def test_a_backward_kernel_with_no_forward_kernel_is_measured():
+    op = hmops.define_op("test_backends::backward_only", exponential, lambda d_y, y: d_y * y, lambda x: x)
+    op.register_vjp_kernel("planted")(lambda d_y, y: 2 * d_y * y)
+    with pytest.raises(AssertionError, match="the gradient of x"):
+        check_backends(op, [torch.randn(9)])
+
+
+def test_a_saved_output_does_not_excuse_a_forward_that_rounds_twice():
+    op = hmops.define_op("test_backends::saves_output", exponential, lambda d_y, y: d_y * y, lambda x: x)
+    op.register_kernel("planted")(lambda x: (x / 2).exp().square())
+    op.register_vjp_kernel("planted")(lambda d_y, y: d_y * y)
+    comparison = compare(op, [torch.rand(200).bfloat16()])
+    assert comparison.failed
+    assert comparison.worst.name == "output 0"
+
+
+def test_the_largest_float_is_not_an_infinity():
+    def logarithm(x: Tensor) -> Tensor:
+        return x.log()
+
+    op = hmops.define_op("test_backends::logarithm", logarithm, None, lambda x: x)
+    op.register_kernel("planted")(lambda x: x.log().nan_to_num())
+    assert compare(op, [torch.tensor([0.0, 1.0])]).failed

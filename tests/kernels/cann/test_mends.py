@@ -153,3 +153,12 @@ def test_a_declined_backward_goes_to_the_next_backend(draw, monkeypatch):
 
 def test_swiglus_limit_does_not_hide_a_nan_in_the_gradient(vendor_calls):
     check(hmops.swiglu, torch.tensor([[torch.nan, 1, 9, 1, torch.nan, 1]]), limit=7.0)
+
+
+def test_unchecked_rows_are_clamped_before_the_vendors_permute_backward():
+    d_permuted, rows = torch.arange(3.0).view(3, 1), torch.tensor([9, -4, 1], dtype=torch.int32)
+    with installed("A2"):
+        d_tokens = torch.ops.hmops.moe_token_permute_backward(
+            d_permuted, rows, d_permuted, rows.view(3, 1), [True], backend="cann"
+        )
+    assert d_tokens.flatten().tolist() == [2, 0, 1]

@@ -82,7 +82,7 @@ def plan_memory(linalg, chip, options):
         folder = Path(name)
         (folder / "k.mlir").write_text(linalg)
         command = [compiler, "k.mlir", *flags, "-o", "k"]
-        environment = os.environ | {"MALLOC_PERTURB_": "165"}  # a read of freed memory then fails every time
+        environment = os.environ | {"MALLOC_PERTURB_": "165"}  # so that a read of freed memory tends to show
         run = subprocess.run(
             command, cwd=folder, env=environment, capture_output=True, text=True, preexec_fn=limit_time, check=False
         )
