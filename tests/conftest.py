@@ -1,7 +1,11 @@
 import os
+from pathlib import Path
 
 import pytest
 import torch
+
+# The processes that tests start import this checkout too.
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]))
 
 ACCELERATOR = torch.accelerator.current_accelerator(check_available=True)
 if ACCELERATOR is None:

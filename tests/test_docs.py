@@ -19,7 +19,6 @@ def samples(page):
 def test_samples_run(page, tmp_path, monkeypatch):
     """In a process of their own, as a reader would run them."""
     (tmp_path / "page.py").write_text("\n\n".join(samples(page)))
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     run = subprocess.run([sys.executable, "page.py"], cwd=tmp_path, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
