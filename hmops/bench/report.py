@@ -41,6 +41,7 @@ def chart(rows: list[Row], title: str, path: Path) -> None:
     axes.set_xscale("log")
     axes.xaxis.set_major_formatter("{x:g}×")
     axes.margins(x=0.08, y=0.01)
-    axes.set_xlabel("baseline over hmops: higher is better")
+    axes.set_xlim(left=0.7 * min([1, *(row["value"] for row in rows)]))  # room for a label left of the line
+    axes.set_xlabel("gain over the suite's baseline: higher is better")
     figure.suptitle(title, fontsize=10)
     figure.savefig(path, dpi=110)
