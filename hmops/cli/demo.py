@@ -49,6 +49,7 @@ def run(args: argparse.Namespace) -> int:
 def _train(model: LanguageModel, corpus: torch.Tensor, steps: int) -> None:
     # Inductor needs a C++ compiler, which someone who installed a wheel may not have.
     compiler = "inductor" if shutil.which(os.environ.get("CXX", "g++")) else "aot_eager"
+    print("The indexer starts to learn halfway, when the attention has something to teach it.")
     print(f"Compiling with torch.compile(fullgraph=True, backend={compiler!r}) ...", flush=True)
     print(f"\n{'step':>9}  {'language loss':>13}  {'indexer loss':>12}  {'seconds':>7}", flush=True)
     start, recent = time.perf_counter(), []
