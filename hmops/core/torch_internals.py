@@ -20,6 +20,7 @@ try:
     from torch.utils._python_dispatch import TorchDispatchMode
 
     compiled_autograd_key = torch.autograd.Function._compiled_autograd_key
+    torch.compiler._is_exporting_flag  # noqa: B018 (read on each call, below)
     is_profiling = torch._C._autograd._profiler_enabled
 except (ImportError, AttributeError) as error:
     raise ImportError(
@@ -36,6 +37,7 @@ __all__ = [
     "below_autograd",
     "compiled_autograd_key",
     "hidden_from_dynamo",
+    "is_exporting",
     "is_forward_ad_enabled",
     "is_profiling",
     "set_forward_ad_enabled",
@@ -54,3 +56,8 @@ def hidden_from_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def view_root(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if tensor._base is None else tensor._base
+
+
+def is_exporting() -> bool:
+    """In torch 2.9 Dynamo takes the public `is_exporting()` to be True under torch.compile too."""
+    return torch.compiler._is_exporting_flag

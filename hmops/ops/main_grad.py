@@ -11,7 +11,7 @@ from torch import Tensor
 from hmops.core import backends
 from hmops.core.autograd import is_dual
 from hmops.core.checks import check_dtype, check_tensor
-from hmops.core.torch_internals import under_torch_func, view_root, will_backward_reach
+from hmops.core.torch_internals import is_exporting, under_torch_func, view_root, will_backward_reach
 from hmops.ops.grouped_matmul_primitives import accumulate_op, matmul_op, matmul_vjp
 
 
@@ -19,7 +19,7 @@ def fused_grouped_matmul(operands: tuple[Any, ...], weight: Tensor, owner: Tenso
     """`operands` are matmul_op's, `weight` is as it was before autocast, and `owner` has the `main_grad`."""
     check_tensor("grouped_matmul", "original_weight", owner)
     compiling = torch.compiler.is_compiling()
-    if under_torch_func() or torch.compiler.is_exporting() or (not compiling and any(map(is_dual, operands))):
+    if under_torch_func() or is_exporting() or (not compiling and any(map(is_dual, operands))):
         if _main_grad_of(owner if compiling else torch.func.debug_unwrap(owner)) is not None:
             raise RuntimeError(
                 "grouped_matmul: gemm_fusion adds into main_grad, a side effect that torch.func, forward mode and "
