@@ -56,8 +56,11 @@ def _unpermute_shapes(permuted_tokens: Spec, sorted_indices: Spec, probs: Spec |
 
 def _check_permutation(sorted_indices: Tensor) -> None:
     rows = sorted_indices.cpu()
-    in_range = len(rows) == 0 or 0 <= int(rows.min()) <= int(rows.max()) < len(rows)
-    if not (in_range and rows.bincount(minlength=len(rows)).all()):
+    if len(rows) <= 256:  # for so few, Python is quicker than torch's four calls
+        is_permutation = sorted(rows.tolist()) == list(range(len(rows)))
+    else:
+        is_permutation = 0 <= int(rows.min()) <= int(rows.max()) == len(rows) - 1 and bool(rows.bincount().all())
+    if not is_permutation:
         raise ValueError(f"sorted_indices repeats or skips a row, expected a permutation of range({len(rows)})")
 
 

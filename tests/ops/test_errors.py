@@ -156,3 +156,12 @@ def test_an_expert_that_does_not_exist(index):
         hmops.moe_experts(T(1, 4), indices, T(1, 1), T(2, 4, 6), T(2, 3, 4))
     with pytest.raises(ValueError, match="update_bias: expert_indices is out of range"):
         hmops.nn.MegaGate(hidden_size=4, num_experts=2, top_k=1, vision_enabled=True).update_bias(indices)
+
+
+@pytest.mark.parametrize(("position", "row"), [(0, -1), (0, 1), (299, 0), (299, 300)])
+def test_a_long_list_of_rows_that_is_no_permutation(position, row):
+    rows = torch.arange(300)
+    hmops.moe_token_unpermute(T(300, 1), rows)
+    rows[position] = row
+    with pytest.raises(ValueError, match=r"expected a permutation of range\(300\)"):
+        hmops.moe_token_unpermute(T(300, 1), rows)
