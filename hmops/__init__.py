@@ -1,6 +1,7 @@
 """Fused ops of DeepSeek-style training that work under torch.compile, vmap and every other transform."""
 
 from hmops import diagnostics, nn
+from hmops import distributed as _distributed  # noqa: F401 (arms the DTensor rules)
 from hmops.core.backends import BackendError, backend
 from hmops.core.define import define_op
 from hmops.core.explain import explain

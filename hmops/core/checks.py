@@ -51,6 +51,11 @@ def check_tensor(op: str, name: str, value: object) -> None:
         raise TypeError(f"{op}: {name} is a {type(value).__name__}, expected Tensor")
 
 
+def is_dtensor(value: object) -> bool:
+    """Without importing DTensor, which is slow."""
+    return hasattr(value, "device_mesh")
+
+
 class reported_as:
     """Puts a public function's name on the complaints of the other primitives that it binds."""
 

@@ -13,7 +13,6 @@ from hmops.core import observers
 from hmops.core.backends import AUTO, BackendError
 from hmops.core.choice import choose, warn_of_fallback
 from hmops.core.primitive import Primitive, unwrap, zeros_like_spec
-from hmops.core.signature import Rule
 from hmops.core.torch_internals import autocast_disabled, is_profiling
 
 _CHECK_DEVICE_VALUES = os.environ.get("HMOPS_CHECK_VALUES", "0") not in ("", "0")
@@ -87,8 +86,12 @@ class Plan:
         for name, spec in self.zeros:
             values[name] = zeros_like_spec(spec, values[primitive.anchor])
         values["wanted"] = self.wanted
-        if self.check:
-            self._check_values(self.check, values)
+        if self.check and self.samples is None:
+            primitive.check(self.check, values)
+        elif self.check:
+            for i in range(self.samples or 0):
+                sample = {name: v[i] if isinstance(v := values[name], Tensor) else v for name in self.check.names}
+                primitive.check(self.check, sample)
         if not self.fills_out:
             source = f"the {self.backend} kernel"
             return primitive.conform(self.kernel(values), self.wanted, values[primitive.anchor], source)
@@ -97,15 +100,6 @@ class Plan:
         values["out"] = tuple.__new__(primitive.Outputs, targets)
         self.kernel(values)
         return ()
-
-    def _check_values(self, check: Rule, values: dict[str, Any]) -> None:
-        try:
-            if self.samples is None:
-                check(values)
-            for i in range(self.samples or 0):
-                check({name: v[i] if isinstance(v := values[name], Tensor) else v for name in check.names})
-        except ValueError as error:
-            raise ValueError(f"{self.primitive.name.removesuffix('_backward')}: {error}") from None
 
     def _own(self, results: Sequence[Tensor | None], args: Sequence[Any]) -> list[Tensor | None]:
         """Results as the fake rule describes them: contiguous, and sharing memory with nothing."""

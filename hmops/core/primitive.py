@@ -84,6 +84,13 @@ class Primitive:
         except (ValueError, TypeError) as error:
             raise type(error)(f"{self.name}: {error}").with_traceback(error.__traceback__) from None
 
+    def check(self, rule: Rule, values: dict[str, Any]) -> None:
+        """Run `check_values`, given as a Rule, with the op's name on its complaint."""
+        try:
+            rule(values)
+        except ValueError as error:
+            raise ValueError(f"{self.name.removesuffix('_backward')}: {error}") from None
+
     def row_axes(self, specs: dict[str, Any]) -> int | None:
         return specs[self.anchor].ndim - self.row_ndim if self.row_inputs else None
 

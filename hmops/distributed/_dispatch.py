@@ -74,10 +74,7 @@ def _check_groups(primitive: Primitive, values: dict[str, Any]) -> None:
     """Fitting a group list to a shard clamps it, which would hide a bad one from the local call's own check."""
     group_list = values["group_list"]
     if primitive.check_values and type(group_list) is Tensor and group_list.is_cpu and group_list.ndim == 1:
-        try:
-            primitive.rule(primitive.check_values)(values)
-        except ValueError as error:
-            raise ValueError(f"{primitive.name}: {error}") from None
+        primitive.check(primitive.rule(primitive.check_values), values)
 
 
 def _run(primitive: Primitive, *args: Any, backend: str = AUTO, batch_dims: int = 0) -> Any:

@@ -7,10 +7,6 @@ from types import ModuleType
 from typing import Any
 
 
-def is_dtensor(value: object) -> bool:
-    return hasattr(value, "device_mesh")
-
-
 def when_imported(name: str, callback: Callable[[], object]) -> None:
     """Call back as soon as the module `name` has been imported, which may be now."""
     if name in sys.modules:

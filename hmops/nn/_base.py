@@ -7,8 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hmops.core.checks import check_range
-from hmops.distributed._lazy import is_dtensor
+from hmops.core.checks import check_range, is_dtensor
 
 Device = torch.device | str | int | None
 

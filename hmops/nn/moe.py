@@ -5,8 +5,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor, nn
 
-from hmops.core.checks import check_range, check_tensor
-from hmops.distributed._lazy import is_dtensor
+from hmops.core.checks import check_range, check_tensor, is_dtensor
 from hmops.nn._base import Device, check_sizes
 from hmops.ops.experts import moe_experts
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from hmops.core.checks import check_shape, check_tensor, reported_as
+from hmops.core.checks import check_shape, check_tensor, is_dtensor, reported_as
 from hmops.ops.grouped_matmul import grouped_matmul
 from hmops.ops.moe import moe_token_permute, moe_token_unpermute, swiglu
 
@@ -41,8 +41,8 @@ def moe_experts(
 
 def count_slots(expert_indices: Tensor, experts: int) -> Tensor:
     """How many slots name each expert. bincount would sync with the host."""
-    if hasattr(expert_indices, "full_tensor"):  # a DTensor: every rank needs the counts of all
-        expert_indices = expert_indices.full_tensor()
+    if is_dtensor(expert_indices):  # every rank needs the counts of all
+        expert_indices = expert_indices.full_tensor()  # type: ignore[attr-defined]
     slots = expert_indices.flatten().long()
     try:
         return slots.new_zeros(experts).scatter_add(0, slots, torch.ones_like(slots))
