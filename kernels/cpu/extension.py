@@ -16,7 +16,7 @@ native = SimpleNamespace(isa=None)
 
 @functools.cache
 def supported_isas() -> tuple[str, ...]:
-    """The instruction sets that were built and that this processor has, widest first."""
+    """The instruction sets that were built and that this processor has, fastest first."""
     if importlib.util.find_spec(f"{_PACKAGE}._probe") is None:
         return ()
     present = importlib.import_module(f"{_PACKAGE}._probe").isas.split()

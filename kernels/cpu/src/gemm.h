@@ -33,7 +33,9 @@ struct InnerProduct {
 
   // How often multiplying it calls Prefetcher::step.
   static constexpr Index kDepthOfStep = 4;
-  Index steps() const { return ceil_div(rows, kTileRows) * ceil_div(columns, kPanel) * (depth / kDepthOfStep); }
+  Index steps(Index panel = kPanel) const {
+    return ceil_div(rows, kTileRows) * ceil_div(columns, panel) * (depth / kDepthOfStep);
+  }
 };
 using PackedProduct = InnerProduct<float>;
 

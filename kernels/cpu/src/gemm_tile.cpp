@@ -51,7 +51,7 @@ void multiply_into(const PackedProduct& product, Rows<T> target, Prefetcher& pre
       }
       const PackedProduct chunk{
           height, strip.depth, width, strip.a, strip.b.from(0, column), strip.start.from(0, column)};
-      multiply_strip<height>(chunk, {sums[0], kChunk}, prefetcher);
+      multiply_strip<height>(chunk, Rows<float>{sums[0], kChunk}, prefetcher);
       for (int row = 0; row < strip.rows; ++row) round_panels(sums[row], width, to[row]);
     }
   });

@@ -12,9 +12,22 @@ HMOPS_INLINE void for_rows(Rows<T> rows, const Body& body) {
   for (int row = 0; row < Height; ++row, advance(rows.data, rows.step)) body(row, rows.data);
 }
 
-template <int Height, class B>
+template <int Height, Index Width, bool ForWriting, class T>
+HMOPS_INLINE void prefetch_tile(Rows<T> tile) {
+  for_rows<Height>(tile, [](int, T* row) HMOPS_INLINE_LAMBDA {
+    for (Index i = 0; i < Width; i += 64 / sizeof(T)) __builtin_prefetch(row + i, ForWriting);
+  });
+}
+
+// How wide a tile is, and how it adds one element of a times a vector of b.
+struct Floats {
+  static constexpr int kVectors = kTileVectors;
+  static HMOPS_INLINE Vec add(const float* a, Vec b, Vec sum) { return fma(*a, b, sum); }
+};
+
+template <int Height, class Terms, class B>
 struct Tile {
-  Vec sums[Height][kTileVectors] = {};
+  Vec sums[Height][Terms::kVectors] = {};
   const float* a[Height];
   const B* b;
 
@@ -22,7 +35,8 @@ struct Tile {
 #pragma GCC unroll 8
     for (int row = 0; row < Height; ++row) {
 #pragma GCC unroll 4
-      for (int v = 0; v < kTileVectors; ++v) sums[row][v] = fma(a[row][k], load(b + v * kLanes), sums[row][v]);
+      for (int v = 0; v < Terms::kVectors; ++v)
+        sums[row][v] = Terms::add(a[row] + k, load(b + v * kLanes), sums[row][v]);
     }
     advance(b, b_step);
   }
@@ -41,31 +55,31 @@ struct Tile {
     for (int row = 0; row < Height; ++row) advance(a[row], Depth);
   }
 
-  // Calls body(sum, its address in `rows`).
+  // Calls body(two neighbouring sums, their address in `rows`).
   template <class T, class Body>
   HMOPS_INLINE void for_sums(Rows<T> rows, const Body& body) {
     for_rows<Height>(rows, [&](int row, T* address) HMOPS_INLINE_LAMBDA {
 #pragma GCC unroll 4
-      for (int v = 0; v < kTileVectors; ++v) body(sums[row][v], address + v * kLanes);
+      for (int v = 0; v < Terms::kVectors; v += 2) body(sums[row][v], sums[row][v + 1], address + v * kLanes);
     });
   }
 };
 
-// A product of `Height` rows. It stores only float32: with a conversion in the same function, GCC spills the sums.
-template <int Height, class B>
-__attribute__((noinline)) void multiply_strip(const InnerProduct<B>& strip, Rows<float> target,
-                                              Prefetcher& prefetcher) {
-  constexpr Index kUnroll = PackedProduct::kDepthOfStep;
+// A product of `Height` rows. With 16 registers T had better be float: beside a conversion, GCC spills the sums.
+template <int Height, class Terms = Floats, class B, class T>
+__attribute__((noinline)) void multiply_strip(const InnerProduct<B>& strip, Rows<T> target, Prefetcher& prefetcher) {
+  constexpr Index kUnroll = PackedProduct::kDepthOfStep, kWidth = Terms::kVectors * kLanes;
   constexpr Index kDepthToPrefetch = 16;  // a shallower tile is done before the lines would come
   const Index b_step = strip.b.step;
-  for (Index column = 0; column < strip.columns; column += kPanel) {
-    const Rows<float> start = strip.start.from(0, column), to = target.from(0, column);
+  for (Index column = 0; column < strip.columns; column += kWidth) {
+    const Rows<float> start = strip.start.from(0, column);
+    const Rows<T> to = target.from(0, column);
     if (strip.depth >= kDepthToPrefetch) {
-      if (start.data) for_rows<Height>(start, [](int, float* line) { __builtin_prefetch(line); });
-      for_rows<Height>(to, [](int, float* line) { __builtin_prefetch(line, 1); });
+      if (start.data) prefetch_tile<Height, kWidth, false>(start);
+      prefetch_tile<Height, kWidth, true>(to);
     }
 
-    Tile<Height, B> tile;
+    Tile<Height, Terms, B> tile;
     for_rows<Height>(strip.a, [&](int row, float* a) { tile.a[row] = a; });
     tile.b = strip.b.data + column;
     for (size_t steps = size_t(strip.depth) / kUnroll; steps > 0; --steps) {
@@ -76,8 +90,11 @@ __attribute__((noinline)) void multiply_strip(const InnerProduct<B>& strip, Rows
     for (size_t rest = size_t(strip.depth) % kUnroll; rest > 0; --rest) tile.template add_next<1>(b_step);
 
     // Added last, so that a long sum is one of short sums and loses fewer bits.
-    if (start.data) tile.for_sums(start, [](Vec& sum, float* address) HMOPS_INLINE_LAMBDA { sum += load(address); });
-    tile.for_sums(to, [](Vec sum, float* address) HMOPS_INLINE_LAMBDA { store(address, sum); });
+    if (start.data) {
+      tile.for_sums(start,
+                    [](Vec& a, Vec& b, float* at) HMOPS_INLINE_LAMBDA { a += load(at), b += load(at + kLanes); });
+    }
+    tile.for_sums(to, [](Vec a, Vec b, T* at) HMOPS_INLINE_LAMBDA { store_pair(at, a, b); });
   }
 }
 

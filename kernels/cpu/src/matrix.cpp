@@ -95,9 +95,7 @@ void pack(const Matrix& source, Rows<float> target, Index width) {
       return pack_transposed<T>({data, source.column_step}, source.rows, source.columns, target);
     pack_elements<T>(source, target);
   });
-  for (Index column = round_up(source.columns, kLanes); column < width; column += kLanes) {
-    for (Index row = 0; row < source.rows; ++row) store(target[row] + column, Vec{});
-  }
+  clear_columns(target, source.rows, source.columns, width);
 }
 
 }  // namespace hmops

@@ -61,6 +61,13 @@ constexpr Index packed_step(Index columns) { return 16 * (ceil_div(columns, 16) 
 // Copies `source` as float32. Each row is followed by zeros up to `width`, and on to the end of a vector.
 void pack(const Matrix& source, Rows<float> target, Index width);
 
+// Zeroes the whole vectors of each row that lie between `columns` and `width`.
+inline void clear_columns(Rows<float> target, Index rows, Index columns, Index width) {
+  for (Index column = round_up(columns, kLanes); column < width; column += kLanes) {
+    for (Index row = 0; row < rows; ++row) store(target[row] + column, Vec{});
+  }
+}
+
 // Asks for the cache lines of the next operands a few at a time, from inside the arithmetic on the present ones.
 // Packing would otherwise wait for memory, and the hardware cannot guess where the next block lies.
 class Prefetcher {

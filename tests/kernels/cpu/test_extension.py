@@ -2,8 +2,10 @@
 
 import importlib.util
 import os
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -40,7 +42,14 @@ def test_every_primitive_has_a_kernel():
 def test_the_widest_instruction_set_is_the_default(reloading):
     reloading.delenv("HMOPS_CPU_ISA", raising=False)
     expected = {"AVX2": "avx2", "AVX512": "avx512"}.get(torch.backends.cpu.get_cpu_capability())
-    assert cpu.current_isa() == (expected or cpu.supported_isas()[0])
+    assert cpu.current_isa().removesuffix("bf16") == (expected or cpu.supported_isas()[0])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc/cpuinfo")
+def test_bfloat16_products_are_found_and_are_the_default_on_amd():
+    info = Path("/proc/cpuinfo").read_text()
+    assert ("avx512bf16" in cpu.supported_isas()) == ("avx512_bf16" in info)
+    assert (cpu.supported_isas()[0] == "avx512bf16") == ("avx512_bf16" in info and "AuthenticAMD" in info)
 
 
 @pytest.mark.parametrize("isa", cpu.supported_isas())

@@ -14,7 +14,7 @@ from tests.kernels.cpu.products import each_dtype, isa, laid_out, threads, whole
 
 LAYOUTS = ("rows", "transposed", "scattered")
 # Every height of a tile, both sides of a thin task and of a whole one, and a depth of more than one slice for type 2.
-SIZES = torch.tensor([1, 2, 0, 3, 4, 5, 6, 7, 13, 24, 25, 0, 192, 193, 523])
+SIZES = torch.tensor([1, 2, 0, 3, 4, 5, 6, 7, 12, 13, 24, 25, 0, 192, 193, 523])
 ROWS = int(SIZES.sum()) + 9
 WIDTHS = [(1, 1), (3, 16), (65, 33), (257, 17), (7, 530), (530, 64), (32, 530), (1030, 3)]
 
@@ -61,10 +61,32 @@ def test_sums_round_to_nearest_even_and_keep_nans(dtype):
     torch.testing.assert_close(y, bias.to(dtype), rtol=0, atol=0, equal_nan=True)
 
 
+@pytest.mark.parametrize(("left", "right"), [(-133, 100), (100, -133), (-127, 0), (-66, -66), (-63, -64), (-56, -56)])
+@pytest.mark.parametrize("layout", ["rows", "transposed"])
+def test_subnormal_operands_and_products_count(left, right, layout):
+    x, weight = whole_numbers(41, 67).double() * 2.0**left, whole_numbers(1, 67, 130).double() * 2.0**right
+    y = hmops.grouped_matmul(laid_out(x.bfloat16(), layout), laid_out(weight.bfloat16(), layout), None, [41])
+    assert y.count_nonzero() > y.numel() / 2
+    assert_equal(y, x @ weight[0])
+
+
+@pytest.mark.parametrize("layout", ["rows", "transposed"])
+def test_a_lone_subnormal_counts_wherever_it_lies(layout):
+    huge = torch.full((35, 35), 2.0**126, dtype=torch.bfloat16)
+    for row, column in itertools.product([0, 1, 16, 33, 34], repeat=2):
+        lone = torch.zeros_like(huge)
+        lone[row, column] = -(2.0**-127)
+        for x, weight in ((lone, huge), (huge, lone)):
+            y = hmops.grouped_matmul(laid_out(x, layout), laid_out(weight[None], layout), None, [35])
+            assert_equal(y, x.double() @ weight.double())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("sizes", [[3], [40], SIZES.tolist()], ids=["thin", "one", "many"])
-def test_the_bits_do_not_depend_on_the_threads(sizes):
-    x = torch.randn(sum(sizes), 300, requires_grad=True)
-    weight, d_y = torch.randn(len(sizes), 300, 200, requires_grad=True), torch.randn(len(x), 200)
+def test_the_bits_do_not_depend_on_the_threads(sizes, dtype):
+    x = torch.randn(sum(sizes), 300, dtype=dtype, requires_grad=True)
+    weight = torch.randn(len(sizes), 300, 200, dtype=dtype, requires_grad=True)
+    d_y = torch.randn(len(x), 200, dtype=dtype)
 
     def step(count):
         with threads(count):

@@ -1,7 +1,19 @@
-// The module `_probe`, which any processor can load. It names the instruction sets that this one has.
+// The module `_probe`, which any processor can load. It names the instruction sets that this one has, fastest first.
 #include <Python.h>
 
+#if defined(__x86_64__)
+#include <cpuid.h>
+#endif
+
 namespace {
+
+#if defined(__x86_64__)
+// Older compilers cannot ask for these by name.
+bool has_bfloat16_products() {
+  unsigned eax, ebx, ecx, edx;
+  return __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && (eax >> 5 & 1);
+}
+#endif
 
 const char* present_isas() {
 #if defined(__x86_64__)
@@ -9,7 +21,10 @@ const char* present_isas() {
   if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return "baseline";
   const bool avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
                       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
-  return avx512 ? "avx512 avx2 baseline" : "avx2 baseline";
+  if (!avx512) return "avx2 baseline";
+  if (!has_bfloat16_products()) return "avx512 avx2 baseline";
+  // On Intel's cores they are reported to be slower than widening.
+  return __builtin_cpu_is("amd") ? "avx512bf16 avx512 avx2 baseline" : "avx512 avx512bf16 avx2 baseline";
 #elif defined(__aarch64__)
   return "neon baseline";
 #else

@@ -61,9 +61,31 @@ HMOPS_INLINE void store_pair(BFloat16* to, Vec a, Vec b) {
   const __m256i rounded = _mm256_add_epi16(high, _mm256_srli_epi16(_mm256_avg_epu16(low, addend), 15));
   _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), _mm256_permute4x64_epi64(rounded, 0b11011000));
 }
+#elif defined(HMOPS_AVX512_BF16)
+HMOPS_INLINE void store_pair(BFloat16* to, Vec a, Vec b) {
+  constexpr int kSubnormal = 0x20;  // which the instruction would round to zero
+  const bool none = _kortestz_mask16_u8(_mm512_fpclass_ps_mask(a, kSubnormal), _mm512_fpclass_ps_mask(b, kSubnormal));
+  if (__builtin_expect(none, 1)) return _mm512_storeu_si512(to, __m512i(_mm512_cvtne2ps_pbh(b, a)));
+  store_pair<BFloat16>(to, a, b);
+}
 #endif
 
 // The first `count` lanes only, from 0 to kLanes. Nothing past them is touched, and a load gives zeros there.
+#ifdef HMOPS_AVX512
+HMOPS_INLINE __mmask16 first_bits(int count) { return (1u << count) - 1; }
+template <class T>
+HMOPS_INLINE Vec load(const T* from, int count) {
+  if constexpr (std::is_same_v<T, float>) return _mm512_maskz_loadu_ps(first_bits(count), from);
+  const Halves halves = Halves(_mm256_maskz_loadu_epi16(first_bits(count), from));
+  return std::is_same_v<T, BFloat16> ? from_bfloat16(halves) : from_float16(halves);
+}
+template <class T>
+HMOPS_INLINE void store(T* to, Vec x, int count) {
+  if constexpr (std::is_same_v<T, float>) return _mm512_mask_storeu_ps(to, first_bits(count), x);
+  const Halves halves = std::is_same_v<T, BFloat16> ? high_halves(bfloat16_in_high_half<Bits>(x)) : to_float16(x);
+  _mm256_mask_storeu_epi16(to, first_bits(count), __m256i(halves));
+}
+#else
 // Out of line, because tails are rare and their code would be repeated at every use.
 template <class T>
 __attribute__((noinline)) Vec load(const T* from, int count) {
@@ -77,6 +99,7 @@ __attribute__((noinline)) void store(T* to, Vec x, int count) {
   store(padded, x);
   std::memcpy(to, padded, count * sizeof(T));
 }
+#endif
 
 // A lane count known to be kLanes, so that one generic lambda serves whole vectors and the tail.
 using Whole = std::integral_constant<int, kLanes>;
