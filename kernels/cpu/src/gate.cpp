@@ -1,14 +1,13 @@
-// The gate's forward. z is logits, s scores and u the selected scores.
+// Routing. z is logits and s scores, and a key is a score plus its bias.
+#include <cmath>
+
 #include "gate_scores.h"
 #include "gate_top_k.h"
-#include "gemm.h"
-#include "row_products.h"
 
 namespace hmops {
 namespace {
 
-constexpr double kCostOfScore = 32;
-constexpr Index kFewTokens = 12;  // up to here, packing the weight would take longer than multiplying by it
+constexpr double kCostOfScore = 16;
 
 // Padded with −∞, which keeps the lanes past the last expert from being chosen.
 Buffer<float> padded_bias(const Tensor& bias) {
@@ -19,75 +18,156 @@ Buffer<float> padded_bias(const Tensor& bias) {
   return padded;
 }
 
+struct Route {
+  const Tensor &logits, &image_mask;
+  const Buffer<float> text_bias, vision_bias;
+  const float scaling_factor;
+  const Scoring scoring;
+  const bool normalize;
+  const Output &weights, &indices, &kept;
+
+  const float* bias(Index row) const { return vision_bias && *image_mask.at<uint8_t>(row) ? vision_bias : text_bias; }
+};
+
+// One thread's routing. Each stage is a chain of dependent steps, so it takes a block of rows, whose chains overlap.
+//
+// Among many experts, an estimate of sqrt(softplus) rules out most, and only the others get their true score.
+class Router {
+ public:
+  static constexpr Index kBlock = 8;
+
+  Router(const Route& route, Index rows)
+      : route_(route),
+        experts_(route.logits.size[1]),
+        size_(round_up(experts_, kLanes)),
+        top_k_(route.indices.size[1]),
+        estimates_(route.scoring == Scoring::SqrtSoftplus && experts_ >= 4 * top_k_),
+        best_(experts_, top_k_),
+        room_(std::min(rows, kBlock) * size_ + kLanes),
+        floats_(5 * room_),
+        orders_(room_),
+        candidates_(room_) {}
+
+  // Rows up to `end` will follow.
+  void run(Index first, Index rows, Index end) {
+    first_ = first, end_ = end;
+    for (Index r = 0; r < rows; ++r) make_keys(r);
+    for (Index r = 0; r < rows; ++r) find_bound(r);
+    for (Index r = 0; r < rows; ++r) list_candidates(r);
+    order_candidates(starts_[rows]);
+    for (Index r = 0; r < rows; ++r) choose(r);
+  }
+
+ private:
+  void make_keys(Index r) {
+    const Tensor& logits = route_.logits;
+    const Index row = first_ + r;
+    const float* const z = z_[r] = widened(logits, logits.offset(row), logits.stride[1], experts_, spare_ + r * size_);
+    const float* const bias = route_.bias(row);
+    float *const keys = keys_ + r * size_, *const s = s_ + r * size_;
+    if (estimates_) {
+      for_vectors(experts_, [=](Index i, auto lanes) {
+        store(keys + i, SqrtSoftplus::estimate(load(z + i, lanes)) + load(bias + i));
+      });
+    } else {
+      compute_scores(route_.scoring, z, experts_, s);
+      for (Index i = 0; i < size_; i += kLanes) store(keys + i, load(s + i) + load(bias + i));
+    }
+    prefetch(r, 0);
+  }
+
+  void find_bound(Index r) {
+    const float bound = best_.lower_bound(keys_ + r * size_);
+    // Both the keys that set the bound and the key compared with it are off by the estimate's error and by rounding.
+    bounds_[r] = estimates_ ? bound - 2 * (SqrtSoftplus::kErrorOfEstimate + 0x1p-22f * std::abs(bound)) : bound;
+    prefetch(r, 1);
+  }
+
+  void list_candidates(Index r) {
+    const Index start = starts_[r], end = start + best_.collect(keys_ + r * size_, bounds_[r], candidates_ + start);
+    const float *const source = estimates_ ? z_[r] : s_ + r * size_, *const bias = route_.bias(first_ + r);
+    for (Index i = start; i < end; ++i) scores_[i] = source[candidates_[i]], biases_[i] = bias[candidates_[i]];
+    starts_[r + 1] = end;
+    prefetch(r, 2);
+  }
+
+  void order_candidates(Index count) {
+    if (estimates_) {
+      std::copy_n(scores_, count, s_);
+      compute_scores(route_.scoring, s_, count, scores_);
+    }
+    for_vectors(count, [this](Index i, auto lanes) {
+      const Ints orders = TopK::orders_of(load(scores_ + i, lanes) + load(biases_ + i, lanes));
+      std::memcpy(orders_ + i, &orders, sizeof orders);
+    });
+  }
+
+  void choose(Index r) {
+    const Index row = first_ + r, start = starts_[r];
+    const Index* const places = best_.rank(orders_ + start, starts_[r + 1] - start);
+    const float *const s = scores_ + start, *const z = z_[r];
+    Index* const chosen = route_.indices.at<Index>(row);
+    float *const weights = route_.weights.at<float>(row), *const kept = route_.kept.at<float>(row);
+
+    double total = kGateEpsilon;
+    for (Index k = 0; k < top_k_; ++k) {
+      total += s[places[k]];
+      chosen[k] = candidates_[start + places[k]];
+      kept[k] = z[chosen[k]];
+    }
+    if (route_.scoring == Scoring::Softmax) std::copy_n(z, experts_, kept);
+    const double factor = route_.normalize ? route_.scaling_factor / total : route_.scaling_factor;
+    for (Index k = 0; k < top_k_; ++k) weights[k] = static_cast<float>(factor * s[places[k]]);
+    prefetch(r, 3);
+  }
+
+  // Each stage asks for a quarter of the row one block ahead, so that memory is busy throughout.
+  HMOPS_INLINE void prefetch(Index r, Index stage) const {
+    const Tensor& logits = route_.logits;
+    if (first_ + r + kBlock >= end_ || logits.stride[1] != 1) return;
+    const char* const row = static_cast<const char*>(logits.address(first_ + r + kBlock));
+    const Index quarter = round_up(ceil_div(experts_ * item_size(logits.dtype), 4), 64);
+    for (Index i = 0; i < quarter; i += 64) __builtin_prefetch(row + stage * quarter + i);
+  }
+
+  const Route& route_;
+  const Index experts_, size_, top_k_;
+  const bool estimates_;
+  TopK best_;
+  const Index room_;
+  const Buffer<float> floats_;
+  float *const spare_ = floats_, *const s_ = spare_ + room_, *const keys_ = s_ + room_;
+
+  // Of all the block's candidates. Row r has those from starts_[r] up to starts_[r + 1].
+  float *const scores_ = keys_ + room_, *const biases_ = scores_ + room_;
+  const Buffer<int32_t> orders_;
+  const Buffer<Index> candidates_;
+  static_assert(TopK::kSpill <= kLanes);
+
+  Index first_ = 0, end_ = 0, starts_[kBlock + 1] = {};
+  const float* z_[kBlock];
+  float bounds_[kBlock];
+};
+
 void mega_gate_route(const Tensor& logits, const Tensor& correction_bias, const Tensor& vision_bias,
                      const Tensor& image_mask, float scaling_factor, const std::string& scoring_func, bool normalize,
                      const Output& weights, const Output& indices, const Output& kept) {
-  const Scoring scoring = scoring_named(scoring_func);
-  const Index experts = logits.size[1], size = round_up(experts, kLanes), top_k = indices.size[1];
-  const Buffer<float> text = padded_bias(correction_bias);
-  const Buffer<float> vision = vision_bias && image_mask ? padded_bias(vision_bias) : Buffer<float>();
-  parallel_for(logits.size[0], kCostOfScore * size, [&](Index begin, Index end) {
-    const Buffer<float> scratch(3 * size);
-    float *const s = scratch + size, *const keys = s + size;
-    const Index bytes_of_logit = logits.stride[1] * item_size(logits.dtype);
-    TopK best(experts, top_k);
-    for (Index row = begin; row < end; ++row) {
-      const float* z = widened(logits, logits.offset(row), logits.stride[1], experts, scratch);
-      compute_scores(scoring, z, experts, s);
-      const float* bias = vision && *image_mask.at<uint8_t>(row) ? vision : text;
-      // The next row arrives while this one's experts are chosen.
-      const char* const next = static_cast<const char*>(logits.address(std::min(row + 1, end - 1)));
-      for (Index i = 0; i < size; i += kLanes) {
-        __builtin_prefetch(next + i * bytes_of_logit);
-        store(keys + i, load(s + i) + load(bias + i));
-      }
-      Index* const chosen = indices.at<Index>(row);
-      best.select(keys, chosen);
-
-      double total = kGateEpsilon;
-      for (Index k = 0; k < top_k; ++k) total += s[chosen[k]];
-      const double factor = normalize ? scaling_factor / total : scaling_factor;
-      for (Index k = 0; k < top_k; ++k) *weights.at<float>(row, k) = static_cast<float>(factor * s[chosen[k]]);
-      if (scoring == Scoring::Softmax) {
-        std::copy_n(z, experts, kept.at<float>(row));
-      } else {
-        for (Index k = 0; k < top_k; ++k) *kept.at<float>(row, k) = z[chosen[k]];
-      }
-    }
+  const Route route{logits,
+                    image_mask,
+                    padded_bias(correction_bias),
+                    vision_bias && image_mask ? padded_bias(vision_bias) : Buffer<float>(),
+                    scaling_factor,
+                    scoring_named(scoring_func),
+                    normalize,
+                    weights,
+                    indices,
+                    kept};
+  parallel_for(logits.size[0], kCostOfScore * round_up(logits.size[1], kLanes), [&](Index begin, Index end) {
+    Router router(route, end - begin);
+    for_pieces(begin, end, Router::kBlock, [&](Index first, Index rows) { router.run(first, rows, end); });
   });
 }
 HMOPS_EXPORT(mega_gate_route);
-
-// Reads the weight once, where it lies.
-void project_few(const DenseRows& hidden, const DenseRows& weight, const Output& logits) {
-  constexpr Index kExperts = 4;
-  const Index tokens = hidden.size[0], width = hidden.size[1];
-  void* rows[kFewTokens];
-  for (Index token = 0; token < tokens; ++token) rows[token] = hidden.address(token);
-  const auto project = [&](Index first, Index count) {
-    void* experts[kExperts];
-    float dots[kFewTokens * kExperts] = {};
-    for (Index i = 0; i < count; ++i) experts[i] = weight.address(first + i);
-    add_dots({hidden.dtype, rows, tokens}, {weight.dtype, experts, count}, width, dots);
-    for (Index token = 0; token < tokens; ++token)
-      std::copy_n(dots + token * count, count, logits.at<float>(token, first));
-  };
-  parallel_for(weight.size[0], tokens * width,
-               [&](Index begin, Index end) { for_pieces(begin, end, kExperts, project); });
-}
-
-void mega_gate_logits(const Tensor& hidden, const Tensor& weight, const Output& logits) {
-  const Index tokens = hidden.size[0], width = hidden.size[1];
-  const bool is_few = tokens <= kFewTokens && weight.stride[1] == 1;
-  if (is_few && hidden.dtype == weight.dtype) return project_few(hidden, weight, logits);
-  if (is_few && weight.dtype == DType::Float32) {
-    const Buffer<float> wide(tokens * width);
-    widen_rows(hidden, 0, tokens, wide);
-    return project_few(float_matrix(wide, tokens, width), weight, logits);
-  }
-  multiply({{matrix_of(hidden, 0, 1), matrix_of(weight, 1, 0), matrix_of(logits, 0, 1)}});
-}
-HMOPS_EXPORT(mega_gate_logits);
 
 }  // namespace
 }  // namespace hmops

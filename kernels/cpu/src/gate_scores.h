@@ -19,6 +19,14 @@ inline Scoring scoring_named(const std::string& name) {
 struct SqrtSoftplus {
   Vec e, scale, root;  // e is exp(−|z|)
 
+  // For a third of the cost. Infinity and NaN are exact, and from 512 up the bits are those of value().
+  static constexpr float kErrorOfEstimate = 0.006f;
+  static HMOPS_INLINE Vec estimate(Vec z) {
+    // sqrt(softplus(−|z|))
+    const Vec tail = polynomial(min(abs(z), splat(9)), 0.8276802f, -0.3065822f, 0.04047165f, -0.001839634f);
+    return sqrt(fma(tail, tail, max(Vec{}, z)));
+  }
+
   static HMOPS_INLINE Vec half_exp(Vec z) { return exp_of_negative(abs(z) * -0.5f); }
 
   HMOPS_INLINE SqrtSoftplus(Vec z, Vec half_exp) : e(half_exp * half_exp), scale(z < 0 ? half_exp : splat(1)) {

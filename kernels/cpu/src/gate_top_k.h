@@ -1,38 +1,24 @@
 // The K largest keys of a row, in falling order. NaN ranks highest, and ties go to the lower position.
 #pragma once
 
+#include <numeric>
+
 #include "kernel.h"
 
 namespace hmops {
 
-// A cheap bound leaves little more than K candidates, which are then ranked by counting, with no branch to mispredict.
+// A cheap bound leaves little more than K candidates, which are then ranked by counting, with few branches to
+// mispredict. A row's keys are padded to whole vectors with −∞.
 class TopK {
  public:
+  static constexpr Index kSpill = 4;  // `collect` may write this far past its last candidate
+
   TopK(Index count, Index top_k)
-      : count_(count),
-        top_k_(top_k),
-        groups_(round_up(std::min(2 * top_k + 4, count), kLanes)),
-        positions_(count),
-        orders_(Buffer<int32_t>::zeros(count + kLanes)) {}
-
-  // `keys` is padded to whole vectors with −∞, and holds no −0.
-  void select(const float* keys, Index* chosen) {
-    const Index found = collect(keys, groups_ <= kMostToCount ? lower_bound(keys) : -kInfinity);
-    for (Index i = 0; i < found; ++i) orders_[i] = order_of(keys[positions_[i]]);
-    found <= kMostToCount ? rank_by_counting(found, chosen) : rank_by_sorting(found, chosen);
-  }
-
- private:
-  static constexpr Index kMostToCount = 64;  // counting is quadratic
-
-  // An integer that compares as the key ranks.
-  static int32_t order_of(float key) {
-    const int32_t bits = bit_cast<int32_t>(key);
-    return key != key ? INT32_MAX : bits ^ (bits >> 31 & INT32_MAX);
-  }
+      : count_(count), top_k_(top_k), groups_(round_up(std::min(2 * top_k + 4, count), kLanes)) {}
 
   // The K-th largest of the maxima of interleaved groups: at least K keys reach it. It ignores NaN.
   float lower_bound(const float* keys) const {
+    if (groups_ > kMostToCount) return -kInfinity;
     alignas(64) float maxima[kMostToCount];
     for (Index group = 0; group < groups_; group += kLanes) {
       Vec peaks = splat(-kInfinity);
@@ -51,42 +37,64 @@ class TopK {
     return max_lanes(bounds);
   }
 
-  // Lists the keys that are not below `bound`, which NaN is not.
-  Index collect(const float* keys, float bound) {
-    Index* next = positions_;
-    for_pieces(0, count_, 64, [&](Index first, Index count) {
-      uint64_t below = count < 64 ? ~uint64_t{0} << count : 0;
-      for (Index i = 0; i < count; i += kLanes) below |= uint64_t{lane_bits(load(keys + first + i) < bound)} << i;
-      for (uint64_t rest = ~below; rest; rest &= rest - 1) *next++ = first + __builtin_ctzll(rest);
-    });
-    return next - positions_;
+  // Lists the keys that are not below `bound`, which NaN is not, and gives their number.
+  Index collect(const float* keys, float bound, Index* positions) const {
+    Index* next = positions;
+    const auto list = [&](Index first, auto count) HMOPS_INLINE_LAMBDA {
+      uint64_t below = count < 64 ? ~uint64_t{0} << count % 64 : 0;
+      for (Index i = 0; i < count; i += kLanes) below |= uint64_t{lanes_below(load(keys + first + i), bound)} << i;
+      uint64_t rest = ~below;
+      Index* to = next;
+      next += __builtin_popcountll(rest);
+      do {  // once, as a rule
+        unrolled<kSpill>([&](int) HMOPS_INLINE_LAMBDA {
+          *to = first + __builtin_ctzll(rest | uint64_t{1} << 63);
+          advance(to, 1);
+          rest &= rest - 1;
+        });
+      } while (rest);
+    };
+    const Index whole = count_ / 64 * 64;
+    for (Index first = 0; first < whole; first += 64) list(first, std::integral_constant<Index, 64>{});
+    if (whole < count_) list(whole, count_ - whole);
+    return next - positions;
   }
 
-  void rank_by_counting(Index found, Index* chosen) const {
-    Index ranked[kMostToCount];
+  // Integers that compare as the keys rank. No key may be −0.
+  static HMOPS_INLINE Ints orders_of(Vec keys) {
+    return keys != keys ? Ints{} + INT32_MAX : Ints(keys) ^ (Ints(keys) >> 31 & INT32_MAX);
+  }
+
+  // The places of the K highest among `found` orders, after which a vector's worth must be readable.
+  const Index* rank(const int32_t* orders, Index found) {
+    return found <= kMostToCount ? rank_by_counting(orders, found) : rank_by_sorting(orders, found);
+  }
+
+ private:
+  static constexpr Index kMostToCount = 64;  // counting is quadratic
+
+  const Index* rank_by_counting(const int32_t* orders, Index found) {
     for (Index first = 0; first < found; first += kLanes) {
-      Ints orders, ranks = {};
-      std::memcpy(&orders, orders_ + first, sizeof orders);
-      const Ints places = lane_numbers() + static_cast<int32_t>(first);
-      for (int32_t other = 0; other < found; ++other) {
-        ranks -= (orders < orders_[other]) | ((orders == orders_[other]) & (places > other));
-      }
-      for (Index i = first; i < std::min(found, first + kLanes); ++i) ranked[ranks[i - first]] = positions_[i];
+      Ints own, ranks = {}, later = lane_numbers() + static_cast<int32_t>(first);
+      std::memcpy(&own, orders + first, sizeof own);
+      // Against an earlier candidate a tie is a loss.
+      for (Index other = 0; other < found; ++other, --later) ranks -= Ints(Bits(own) + Bits(later > 0)) < orders[other];
+      for (Index i = first; i < std::min(found, first + kLanes); ++i) counted_[ranks[i - first]] = i;
     }
-    std::copy_n(ranked, top_k_, chosen);
+    return counted_;
   }
 
-  void rank_by_sorting(Index found, Index* chosen) {
-    pairs_.resize(found);
-    for (Index i = 0; i < found; ++i) pairs_[i] = {~orders_[i], positions_[i]};
-    std::partial_sort(pairs_.begin(), pairs_.begin() + top_k_, pairs_.end());
-    for (Index k = 0; k < top_k_; ++k) chosen[k] = pairs_[k].second;
+  const Index* rank_by_sorting(const int32_t* orders, Index found) {
+    sorted_.resize(found);
+    std::iota(sorted_.begin(), sorted_.end(), 0);
+    std::partial_sort(sorted_.begin(), sorted_.begin() + top_k_, sorted_.end(),
+                      [=](Index a, Index b) { return orders[a] != orders[b] ? orders[a] > orders[b] : a < b; });
+    return sorted_.data();
   }
 
   Index count_, top_k_, groups_;
-  Buffer<Index> positions_;
-  Buffer<int32_t> orders_;
-  std::vector<std::pair<int32_t, Index>> pairs_;
+  Index counted_[kMostToCount];
+  std::vector<Index> sorted_;
 };
 
 }  // namespace hmops

@@ -47,14 +47,6 @@ inline Matrix matrix_of(Rows<float> packed, Index rows, Index columns) {
   return {packed.data, DType::Float32, rows, columns, packed.step, 1};
 }
 
-// Steps a pointer where the compiler cannot follow. It would otherwise work out every unrolled address beforehand, far
-// more of them than there are registers.
-template <class T>
-HMOPS_INLINE void advance(T*& pointer, Index step) {
-  pointer += step;
-  asm("" : "+r"(pointer));
-}
-
 // A step for packed rows: an odd number of cache lines, so that a column spreads over all the sets of a cache.
 constexpr Index packed_step(Index columns) { return 16 * (ceil_div(columns, 16) | 1); }
 

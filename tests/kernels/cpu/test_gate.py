@@ -36,6 +36,20 @@ def test_selection_is_a_stable_sort(experts, levels):
         assert torch.equal(indices, expected[:, :top_k])
 
 
+@pytest.mark.parametrize(("low", "high"), [(-12, 12), (-3, 3), (-200, 0), (0, 600), (400, 1e6)])
+@pytest.mark.parametrize("offset", [0, 1e4, -3e5])
+def test_estimates_rule_out_no_winner_of_a_close_race(low, high, offset):
+    logits = torch.empty(384).uniform_(low, high)
+    bias = offset - scores_of(logits, "sqrtsoftplus")
+    logits = logits + 1e-4 * torch.randn(50, 384)
+    # With every expert chosen, nothing is estimated.
+    ranked = hmops.mega_gate_route(logits, bias, top_k=384, routed_scaling_factor=1.0)[1]
+    for top_k in (1, 6, 30):
+        assert torch.equal(
+            hmops.mega_gate_route(logits, bias, top_k=top_k, routed_scaling_factor=1.0)[1], ranked[:, :top_k]
+        )
+
+
 @pytest.mark.parametrize("scoring_func", ["sqrtsoftplus", "sigmoid"])
 def test_scores_and_slopes_are_accurate_relative_to_their_size(scoring_func):
     reach = 170 if scoring_func == "sqrtsoftplus" else 85

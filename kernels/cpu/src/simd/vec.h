@@ -120,6 +120,14 @@ HMOPS_INLINE Vec in_register(Vec x) {
   return x;
 }
 
+// Steps a pointer where the compiler cannot follow. It would otherwise work out every unrolled address beforehand, far
+// more of them than there are registers, or gather single stores into a vector.
+template <class T>
+HMOPS_INLINE void advance(T*& pointer, int64_t step) {
+  pointer += step;
+  asm("" : "+r"(pointer));
+}
+
 // x, with `fill` past the first `count` lanes.
 HMOPS_INLINE Vec padded(Vec x, int count, float fill) { return first_lanes(count) ? x : splat(fill); }
 HMOPS_INLINE Vec padded(Vec x, Whole, float) { return x; }
@@ -223,6 +231,13 @@ HMOPS_INLINE float sum_lanes(Vec x) {
 // With a NaN among the lanes, the result is any of them.
 HMOPS_INLINE float max_lanes(Vec x) {
   return fold(x, [](Vec a, Vec b) { return max(a, b); })[0];
+}
+HMOPS_INLINE uint32_t lanes_below(Vec x, float bound) {
+#ifdef HMOPS_AVX512
+  return _mm512_cmp_ps_mask(x, splat(bound), _CMP_LT_OQ);  // GCC would go through a vector of masks
+#else
+  return lane_bits(x < bound);
+#endif
 }
 HMOPS_INLINE bool any(Mask mask) { return lane_bits(mask) != 0; }
 
