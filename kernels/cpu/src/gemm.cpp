@@ -1,8 +1,6 @@
 // Cuts products into tasks and shares them out among the threads.
 #include "gemm.h"
 
-#include <mutex>
-
 #include "gemm_task.h"
 
 namespace hmops {
@@ -24,25 +22,6 @@ std::vector<Task> tasks_of(const std::vector<Product>& products, Index most_colu
   return tasks;
 }
 
-// Consecutive tasks, which their owner takes from the front and idle workers from the back. So each knows what to
-// prefetch, and two seldom fault on the same fresh huge page, which both would have to clear.
-class alignas(64) Stretch {
- public:
-  void assign(const Task* begin, const Task* end) { begin_ = begin, end_ = end; }
-
-  // A task and the one that would follow it. Either may be null.
-  std::pair<const Task*, const Task*> take(bool is_owner) {
-    const std::lock_guard lock(mutex_);
-    if (begin_ == end_) return {};
-    const Task* task = is_owner ? begin_++ : --end_;
-    return {task, begin_ == end_ ? nullptr : is_owner ? begin_ : end_ - 1};
-  }
-
- private:
-  std::mutex mutex_;
-  const Task *begin_ = nullptr, *end_ = nullptr;
-};
-
 }  // namespace
 
 void multiply(std::vector<Product> products) {
@@ -60,24 +39,19 @@ void multiply(std::vector<Product> products) {
     tasks = tasks_of(products, most);
   }
 
-  std::vector<Stretch> stretches(workers);
+  Stretches stretches(workers);
   double cost = 0;
   for (Index worker = 0, task = 0, count = tasks.size(); worker < workers; ++worker) {
     const Index first = task;
     const double limit = worker + 1 == workers ? kInfinity : total * (worker + 1) / workers;
     while (task < count && cost < limit) cost += tasks[task++].cost();
-    stretches[worker].assign(tasks.data() + first, tasks.data() + task);
+    stretches.assign(worker, {first, task});
   }
   parallel(workers, [&](int index) {
     Worker worker(tasks);
-    for (int turn = 0; turn < workers; ++turn) {
-      Stretch& stretch = stretches[(index + turn) % workers];
-      while (true) {
-        const auto [task, next] = stretch.take(turn == 0);
-        if (!task) break;
-        worker.run(*task, next);
-      }
-    }
+    stretches.work(index, [&](Index task, Index next) {
+      worker.run(tasks[task], next == Stretches::kNone ? nullptr : &tasks[next]);
+    });
   });
 }
 

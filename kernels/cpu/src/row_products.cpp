@@ -8,6 +8,7 @@ constexpr Index kChunk = 1024;  // columns at a time: a dozen rows of them fit i
 // Mixing.
 
 constexpr int kMixTargets = 3, kMixVectors = 4;  // twelve sums, and whole cache lines of each row
+constexpr Index kBytesAhead = 1024;              // of each source, to prefetch
 constexpr Index kStreams = 8;                    // rows at a time, for the hardware prefetcher follows only so many
 
 struct Mix {
@@ -25,6 +26,7 @@ HMOPS_INLINE void mix_tile(const Mix& mix, U* const* targets, const float* start
   for (Index i = 0; i < mix.source_count; ++i, weights += mix.weight_step) {
     const T* source = static_cast<const T*>(mix.sources[i]) + mix.column + column;
     unrolled<Vectors>([&](int v) HMOPS_INLINE_LAMBDA {
+      if (v * kLanes * sizeof(T) % 64 == 0) __builtin_prefetch(source + v * kLanes + kBytesAhead / sizeof(T));
       const Vec x = load(source + v * kLanes, lanes);
       unrolled<Targets>([&](int j) HMOPS_INLINE_LAMBDA { sums[j][v] = fma(weights[j], x, sums[j][v]); });
     });

@@ -179,7 +179,7 @@ void with_steps(Index n, float eps, Index tokens, const Body& body) {
 
 // A step of a small matrix is one chain of dependent operations. Taking a few batches in turn overlaps the chains.
 Index batches_at_once(Index n, Index tokens) {
-  return std::min(std::clamp<Index>(48 / (n * n), 1, 4), ceil_div(tokens, kLanes));
+  return std::min(std::clamp<Index>(16 / n, 1, 8), ceil_div(tokens, kLanes));
 }
 
 void sinkhorn(const Tensor& logits, Index iters, float eps, const Output& y) {

@@ -10,7 +10,7 @@
 namespace hmops {
 
 void* allocate(Index count, size_t item_bytes);
-void advise_huge_pages(void* start, size_t bytes);
+void advise_huge_pages(void* start, size_t bytes, int threads);
 
 // Uninitialised, and aligned to a cache line.
 template <class T>

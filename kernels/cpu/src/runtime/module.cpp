@@ -89,7 +89,7 @@ class PythonCall final : public Call {
   void read(Tensor& value) override { value = view_of(*next_++); }
   void read(Output& value) override {
     read(static_cast<Tensor&>(value));
-    if (value) advise_huge_pages(value.data, value.numel() * item_size(value.dtype));
+    if (value) outputs_.push_back(&value);
   }
   void read(Index& value) override { value = checked(PyLong_AsLongLong(*next_++)); }
   void read(bool& value) override { value = checked(PyObject_IsTrue(*next_++)); }
@@ -108,10 +108,14 @@ class PythonCall final : public Call {
     // Asking OpenMP would be wrong in a thread where torch has not yet applied its setting.
     max_workers = static_cast<int>(checked(PyLong_AsLong(Object(PyObject_CallNoArgs(torch.get_num_threads)))));
     released_ = PyEval_SaveThread();
+    for (const Output* output : outputs_) {
+      advise_huge_pages(output->data, output->numel() * item_size(output->dtype), max_workers);
+    }
   }
 
  private:
   PyObject* const* next_;
+  std::vector<const Output*> outputs_;
   PyThreadState* released_ = nullptr;
 };
 

@@ -31,7 +31,7 @@ void run_workers(int workers, void (*call)(const void*, int), const void* body) 
   }
 }
 
-void advise_huge_pages([[maybe_unused]] void* start, [[maybe_unused]] size_t bytes) {
+void advise_huge_pages([[maybe_unused]] void* start, [[maybe_unused]] size_t bytes, [[maybe_unused]] int threads) {
 #ifdef MADV_HUGEPAGE
   constexpr uintptr_t kHugePage = 2 << 20;
   if (bytes < 2 * kHugePage) return;
@@ -39,10 +39,19 @@ void advise_huge_pages([[maybe_unused]] void* start, [[maybe_unused]] size_t byt
   const uintptr_t begin = (address + kHugePage - 1) & ~(kHugePage - 1), end = (address + bytes) & ~(kHugePage - 1);
   madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);  // only advice: a refusal changes nothing
 #ifdef MADV_POPULATE_WRITE
-  // The ends are too short for a huge page. Mapping each in one call is cheaper than its hundreds of faults.
-  const uintptr_t first_page = address & ~uintptr_t(sysconf(_SC_PAGESIZE) - 1);
-  madvise(reinterpret_cast<void*>(first_page), begin - first_page, MADV_POPULATE_WRITE);
-  madvise(reinterpret_cast<void*>(end), address + bytes - end, MADV_POPULATE_WRITE);
+  // The ends are too short for a huge page. Mapping them in a few calls is cheaper than their hundreds of faults.
+  const Index page = sysconf(_SC_PAGESIZE), head = ceil_div(begin - address, page);
+  const Index pages = head + ceil_div(address + bytes - end, page);
+  const auto populate = [page](uintptr_t origin, Index first, Index last) {
+    if (first < last)
+      madvise(reinterpret_cast<void*>(origin + first * page), (last - first) * page, MADV_POPULATE_WRITE);
+  };
+  const int workers = std::min(workers_for(pages / 64, kInfinity), threads);
+  parallel(workers, [&](int worker) {
+    const Range own = share(pages, worker, workers);
+    populate(begin - head * page, own.begin, std::min(own.end, head));
+    populate(end - head * page, std::max(own.begin, head), own.end);
+  });
 #endif
 #endif
 }
@@ -55,7 +64,7 @@ void* allocate(Index count, size_t item_bytes) {
   if (__builtin_mul_overflow(count, item_bytes, &bytes) || posix_memalign(&data, kCacheLine, bytes)) {
     throw std::bad_alloc();
   }
-  advise_huge_pages(data, bytes);
+  advise_huge_pages(data, bytes, 1);  // the caller may be one of the workers
   return data;
 }
 
@@ -114,10 +123,10 @@ DenseRows::DenseRows(const Tensor& source) : Tensor(source) {
 }
 
 std::vector<Index> integers(const Tensor& source) {
-  std::vector<Index> values;
-  values.reserve(source.numel());
-  for (Index i = 0; i < source.size[0]; ++i) {
-    for (Index j = 0; j < source.size[1]; ++j) values.push_back(source.integer(i, j));
+  std::vector<Index> values(source.numel());
+  const Tensor local = source;  // which the stores cannot alias
+  for (Index i = 0, *to = values.data(); i < local.size[0]; ++i) {
+    for (Index j = 0; j < local.size[1]; ++j) *to++ = local.integer(i, j);
   }
   return values;
 }
