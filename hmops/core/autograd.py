@@ -42,8 +42,22 @@ def is_dual(value: object) -> bool:
     return isinstance(value, Tensor) and torch.autograd.forward_ad.unpack_dual(value, level=0).tangent is not None
 
 
-def _without_tensors(values: Sequence[Any]) -> list[Any]:
-    return [Tensor if isinstance(value, Tensor) else value for value in values]
+def _has_no_derivative(keyset: Any, args: Sequence[Any]) -> bool:
+    """Only in plain eager calls: a trace would record the search for tangents."""
+    if (torch.is_grad_enabled() and internals.any_requires_grad(*args)) or not internals.is_plain_eager(keyset):
+        return False
+    return not internals.any_has_tangent(args)
+
+
+def _save(values: Sequence[Any], save_tensors: Callable[..., None]) -> list[Any]:
+    """Gives the layout for `_with_tensors`."""
+    layout, tensors = list(values), []
+    for i, value in enumerate(values):
+        if isinstance(value, Tensor):
+            layout[i] = Tensor
+            tensors.append(value)
+    save_tensors(*tensors)
+    return layout
 
 
 def _with_tensors(layout: Sequence[Any], tensors: Sequence[Tensor]) -> list[Any]:
@@ -56,23 +70,18 @@ def autograd_kernel(name: str, run: Callable[..., Any], derivatives: Derivatives
 
     def forward(ctx: Any, state: tuple[Any, ...], *args: Any) -> Tensors:
         keyset, ctx.options, grad_on, forward_ad_on = state
-        # apply() turns both AD modes off, and the outer levels of torch.func need the caller's modes back.
-        with (
-            torch.set_grad_enabled(grad_on),
-            internals.set_forward_ad_enabled(forward_ad_on),
-            internals.below_autograd(),
-        ):
+        # apply() turns both AD modes off until this returns, and the outer levels of torch.func need the caller's.
+        internals.set_grad_mode(grad_on)
+        internals.set_forward_ad_mode(forward_ad_on)
+        with internals.below_autograd():
             outputs = as_tuple(ctx.options.bind(run, keyset & internals.after_autograd_keyset, *args))
             saved = derivatives.save(args, outputs) if grad_on and any(ctx.needs_input_grad) else ()
         ctx.differentiable = derivatives.is_differentiable(outputs)
         constants = [out for out, varies in zip(outputs, ctx.differentiable, strict=True) if not varies]
-        ctx.mark_non_differentiable(*(out for out in constants if out is not None))
+        ctx.mark_non_differentiable(*[out for out in constants if out is not None])
         ctx.set_materialize_grads(False)
-        ctx.backward_layout = _without_tensors(saved)
-        ctx.save_for_backward(*(value for value in saved if isinstance(value, Tensor)))
-        everything = (*args, *constants)
-        ctx.forward_layout = _without_tensors(everything)
-        ctx.save_for_forward(*(value for value in everything if isinstance(value, Tensor)))
+        ctx.backward_layout = _save(saved, ctx.save_for_backward)
+        ctx.forward_layout = _save((*args, *constants), ctx.save_for_forward)
         return outputs
 
     def backward(ctx: Any, *cotangents: Tensor | None) -> Tensors:
@@ -98,7 +107,12 @@ def autograd_kernel(name: str, run: Callable[..., Any], derivatives: Derivatives
     function: Any = type(name, (internals.SingleLevelFunction,), methods)
 
     def kernel(keyset: Any, *args: Any, backend: str = AUTO, batch_dims: int = 0) -> Any:
+        if _has_no_derivative(keyset, args):  # as in every first-order backward
+            with internals.below_autograd():
+                return run(keyset & internals.after_autograd_keyset, *args, backend=backend, batch_dims=batch_dims)
         state = keyset, Options(backend, batch_dims), torch.is_grad_enabled(), internals.is_forward_ad_enabled()
+        if not internals.under_torch_func():
+            return unwrap(function.apply(state, *args))
         with internals.single_level_functions_allowed():
             return unwrap(function.apply(state, *args))
 

@@ -1,16 +1,19 @@
 """Every private torch name that hmops uses, so that a torch without one fails here, at import."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 try:
     from torch._C import _after_autograd_keyset as after_autograd_keyset
+    from torch._C import _any_requires_grad as any_requires_grad
     from torch._C import _are_functorch_transforms_active as under_torch_func
     from torch._C import _AutoDispatchBelowAutograd as below_autograd
     from torch._C import _DisableAutocast as autocast_disabled
     from torch._C import _is_fwd_grad_enabled as is_forward_ad_enabled
+    from torch._C import _set_fwd_grad_enabled as set_forward_ad_mode
+    from torch._C import _set_grad_enabled as set_grad_mode
     from torch._C import _will_engine_execute_node as will_backward_reach
     from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
     from torch._functorch.utils import enable_single_level_autograd_function as single_level_functions_allowed
@@ -21,6 +24,7 @@ try:
 
     compiled_autograd_key = torch.autograd.Function._compiled_autograd_key
     torch.compiler._is_exporting_flag  # noqa: B018 (read on each call, below)
+    _PYTHON_KEY, _unpack_dual = torch._C.DispatchKey.Python, torch._unpack_dual
     is_profiling = torch._C._autograd._profiler_enabled
 except (ImportError, AttributeError) as error:
     raise ImportError(
@@ -33,14 +37,19 @@ __all__ = [
     "SingleLevelFunction",
     "TorchDispatchMode",
     "after_autograd_keyset",
+    "any_has_tangent",
+    "any_requires_grad",
     "autocast_disabled",
     "below_autograd",
     "compiled_autograd_key",
     "hidden_from_dynamo",
     "is_exporting",
     "is_forward_ad_enabled",
+    "is_plain_eager",
     "is_profiling",
     "set_forward_ad_enabled",
+    "set_forward_ad_mode",
+    "set_grad_mode",
     "single_level_functions_allowed",
     "under_torch_func",
     "view_root",
@@ -52,6 +61,15 @@ def hidden_from_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
     """Like torch.compiler.disable, but free on each call, and without the second that importing Dynamo takes."""
     set_code_exec_strategy(function.__code__, _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP))
     return function
+
+
+def is_plain_eager(keyset: Any) -> bool:
+    return not (under_torch_func() or keyset.has(_PYTHON_KEY))
+
+
+def any_has_tangent(values: Sequence[Any]) -> bool:
+    """Asks the tensors, since a compiled graph can enter a dual level unknown to `torch.autograd.forward_ad`."""
+    return any(_unpack_dual(value, 0)[1] is not None for value in values if isinstance(value, torch.Tensor))
 
 
 def view_root(tensor: torch.Tensor) -> torch.Tensor:

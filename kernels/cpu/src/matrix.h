@@ -75,7 +75,7 @@ class Prefetcher {
     if (line_ >= end_) return;
     const uintptr_t stop = std::min(end_, line_ + burst_ * kLine);
     uintptr_t line = line_;
-    do __builtin_prefetch(reinterpret_cast<const void*>(line), 0, 2);
+    do __builtin_prefetch(reinterpret_cast<const void*>(line));
     while ((line += kLine) < stop);
     line_ = line;
     if (line >= end_) start_run();
