@@ -37,24 +37,24 @@ void for_key_tiles(const Block& block, const Body& body) {
 
 // Where a panel of queries meets a tile of keys. Arrays over it are [keys, kPanel].
 struct Patch {
-  Index panel;
+  Index panel, queries;
   Index keys;  // that its last query sees; none if it lies above the diagonal
 
   Patch(const Block& block, const KeyTile& tile, Index panel)
       : panel(panel),
-        queries_(block.queries_of(panel)),
+        queries(block.queries_of(panel)),
         seen_(std::min(block.seen + panel * kPanel - tile.first, kTileKeys)) {
-    keys = std::clamp<Index>(seen_ + queries_ - 1, 0, tile.count);
+    keys = std::clamp<Index>(seen_ + queries - 1, 0, tile.count);
   }
 
   // How many of the keys each query sees, for the vector that starts at `lane`.
   Ints seen(int lane) const {
     const Ints query = lane_numbers() + lane;
-    return (query + int32_t(seen_)) & (query < int32_t(queries_));
+    return (query + int32_t(seen_)) & (query < int32_t(queries));
   }
 
  private:
-  Index queries_, seen_;
+  Index seen_;
 };
 
 template <class Body>

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "dsa_blocks.h"
+#include "row_products.h"
 
 namespace hmops::dsa {
 
@@ -25,8 +26,9 @@ class Dots {
         key_(key),
         width_(query.width()),
         panels_(schedule.most_panels),
-        queries_(query.heads() * panels_ * width_ * kPanel),
-        keys_(schedule.most_keys * packed_keys().step) {}
+        panel_size_(std::max(width_ * kPanel, kFewQueries * packed_keys_step())),
+        queries_(query.heads() * panels_ * panel_size_),
+        keys_(schedule.most_keys * packed_keys_step()) {}
 
   Index heads() const { return query_.heads(); }
   Index width() const { return width_; }
@@ -35,11 +37,15 @@ class Dots {
     for (Index panel = 0; panel < block.panels(); ++panel) {
       const Index first = block.first_query + panel * kPanel, count = block.queries_of(panel);
       for (Index head = 0; head < heads(); ++head) {
-        const Rows<float> target = packed_queries(head, panel);
-        pack(Tokens::rows(query_.main, block.batch, first, count, head).transposed(), target, kPanel);
-        if (!query_.rope) continue;
-        pack(Tokens::rows(query_.rope, block.batch, first, count, head).transposed(),
-             target.from(query_.main.size[3], 0), kPanel);
+        const Matrix main = Tokens::rows(query_.main, block.batch, first, count, head);
+        const Matrix rope = Tokens::rows(query_.rope, block.batch, first, count, head);
+        if (count <= kFewQueries) {
+          pack(main, few_queries(head, panel), 0);
+          if (query_.rope) pack(rope, few_queries(head, panel).from(0, main.columns), 0);
+        } else {
+          pack(main.transposed(), packed_queries(head, panel), kPanel);
+          if (query_.rope) pack(rope.transposed(), packed_queries(head, panel).from(main.columns, 0), kPanel);
+        }
       }
     }
   }
@@ -52,14 +58,11 @@ class Dots {
          0);
   }
 
-  // [keys, width] and [width, kPanel]. A row of keys has room for the rope's last vector, wherever that starts.
-  Rows<float> packed_keys() const { return {keys_, packed_step(width_ + kLanes)}; }
-  Rows<float> packed_queries(Index head, Index panel) const {
-    return {queries_ + (head * panels_ + panel) * width_ * kPanel, kPanel};
-  }
+  Rows<float> packed_keys() const { return {keys_, packed_keys_step()}; }  // [keys, width]
 
   // Meanwhile it prefetches the queries of `next_head` and `next_panel`, which wrap around.
   void compute(Index head, const Patch& patch, Rows<float> target, Index next_head, Index next_panel) const {
+    if (patch.queries <= kFewQueries) return compute_few(few_queries(head, patch.panel), patch, target);
     const PackedProduct product{patch.keys, width_, kPanel, packed_keys(), packed_queries(head, patch.panel)};
     const Rows<float> next = packed_queries(next_head % heads(), next_panel % panels_);
     Prefetcher prefetcher;
@@ -69,8 +72,33 @@ class Dots {
   }
 
  private:
+  // So few would leave most of a panel's lanes empty. They stay rows, like the keys.
+  static constexpr Index kFewQueries = kPanel / 8;
+
+  // A row has room for the rope's last vector, wherever that starts.
+  Index packed_keys_step() const { return packed_step(width_ + kLanes); }
+  Rows<float> packed_queries(Index head, Index panel) const {  // [width, kPanel]
+    return {queries_ + (head * panels_ + panel) * panel_size_, kPanel};
+  }
+  Rows<float> few_queries(Index head, Index panel) const {
+    return {packed_queries(head, panel).data, packed_keys_step()};
+  }
+
+  void compute_few(Rows<float> queries, const Patch& patch, Rows<float> target) const {
+    void *query_rows[kFewQueries], *key_rows[kTileKeys];
+    float dots[kFewQueries * kTileKeys];
+    for (Index query = 0; query < patch.queries; ++query) query_rows[query] = queries[query];
+    for (Index key = 0; key < patch.keys; ++key) key_rows[key] = packed_keys()[key];
+    std::fill_n(dots, patch.queries * patch.keys, 0.0f);
+    add_dots({DType::Float32, query_rows, patch.queries}, {DType::Float32, key_rows, patch.keys}, width_, dots);
+    clear_columns(target, patch.keys, 0, kPanel);
+    for (Index query = 0; query < patch.queries; ++query) {
+      for (Index key = 0; key < patch.keys; ++key) target[key][query] = dots[query * patch.keys + key];
+    }
+  }
+
   const Tokens &query_, &key_;
-  Index width_, panels_;
+  Index width_, panels_, panel_size_;
   Buffer<float> queries_, keys_;
 };
 
