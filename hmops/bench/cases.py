@@ -82,6 +82,26 @@ def mhc_post(tokens: int) -> Case:
     return _same_call(inputs, lambda lib, *inputs: lib.mhc_post(*inputs, 4), per_token=4)
 
 
+def mhc_head(tokens: int) -> Case:
+    x, phi, alpha, beta = _projection(tokens, 4, 4096, BF16)
+    return _same_call([x, phi[:4], alpha[:1], beta[:4]], lambda lib, *inputs: lib.mhc_head(*inputs, 4))
+
+
+def permute(tokens: int) -> Case:
+    experts = torch.randint(384, (tokens, 6))
+    return _same_call([torch.randn(tokens, 4096).to(BF16)], lambda lib, x: lib.moe_token_permute(x, experts)[0])
+
+
+def unpermute(tokens: int, width: int = 4096) -> Case:
+    rows = torch.randperm(6 * tokens).int()
+    inputs = [torch.randn(6 * tokens, width).to(BF16), torch.rand(tokens, 6)]
+    return _same_call(inputs, lambda lib, x, probs: lib.moe_token_unpermute(x, rows, probs), per_token=2)
+
+
+def swiglu(tokens: int) -> Case:
+    return _same_call([torch.randn(tokens, 4096).to(BF16)], lambda lib, x: lib.swiglu(x))
+
+
 def gmm(
     tokens: int = 4096,
     groups: int = 32,

@@ -47,6 +47,28 @@ def mhc_post(x: Tensor, residual: Tensor, h_post: Tensor, h_res: Tensor, n: int)
     return (h_post.unsqueeze(-1) * wide(x).unsqueeze(-2) + mixed).flatten(-2).to(x.dtype)
 
 
+def mhc_head(x: Tensor, phi: Tensor, alpha: Tensor, beta: Tensor, n: int, eps: float = 1e-6) -> Tensor:
+    flat = x.float()
+    mix = F.linear(flat, phi) * (flat.square().mean(-1, keepdim=True) + eps).rsqrt()
+    pre = (alpha * mix + beta).sigmoid() + eps
+    return (pre.unsqueeze(-1) * flat.unflatten(-1, (n, -1))).sum(-2).to(x.dtype)
+
+
+def moe_token_permute(tokens: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:
+    slots = indices.flatten().argsort(stable=True)
+    return tokens.index_select(0, slots // indices.shape[1]), slots.argsort()
+
+
+def moe_token_unpermute(permuted_tokens: Tensor, sorted_indices: Tensor, probs: Tensor) -> Tensor:
+    copies = permuted_tokens.index_select(0, sorted_indices).unflatten(0, probs.shape)
+    return (probs.unsqueeze(-1) * copies).sum(1).to(permuted_tokens.dtype)
+
+
+def swiglu(x: Tensor) -> Tensor:
+    gate, up = x.chunk(2, -1)
+    return F.silu(gate) * up
+
+
 def grouped_matmul(x: Tensor, weight: Tensor, sizes: list[int], widen: bool = True) -> Tensor:
     """One matmul a group. Widening pays on a CPU with no bfloat16 instructions."""
     cast = wide if widen else lambda tensor: tensor

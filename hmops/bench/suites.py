@@ -183,6 +183,10 @@ _ONE_TOKEN = (
     cases.sinkhorn,
     cases.mhc_pre,
     cases.mhc_post,
+    cases.mhc_head,
+    cases.permute,
+    cases.unpermute,
+    cases.swiglu,
     cases.gmm,
     cases.dsa_lse,
     cases.dsa,
@@ -192,6 +196,11 @@ _ONE_SAMPLE: dict[str, Builder] = {
     "mhc": partial(cases.mhc, 64, 4, 256),
     "gmm": partial(cases.gmm, 128, 8, (256, 128)),
     "dsa": partial(cases.dsa, 128, 1, 4, 32),
+    "unpermute": partial(cases.unpermute, 64, 512),
+    "gate_short": partial(cases.gate, 4, 128, 16, 2),
+    "mhc_short": partial(cases.mhc, 4, 4, 32),
+    "gmm_short": partial(cases.gmm, 8, 4, (32, 32)),
+    "dsa_short": partial(cases.dsa, 8, 1, 2, 16),
 }
 # The smaller token count, and how many times the work grows at ten times that.
 _GROWING: dict[str, tuple[Builder, int, int]] = {
