@@ -27,7 +27,8 @@ class Kernel(NamedTuple):
 
     `run` returns its results, or fills them in if it has a parameter `out`. `declines` sees Specs in place of tensors,
     and gives the reason why `run` cannot serve the call, or None. With `takes_samples`, vmap's innermost axis stays
-    in front of every tensor, for one call instead of a loop. That needs `out`, and a primitive that has no rows.
+    in front of every tensor, for one call instead of a loop. That needs `out`, and value checks that read only
+    the primitive's `host_inputs`.
     """
 
     run: Callable[..., Any]

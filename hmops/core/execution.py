@@ -4,6 +4,7 @@ import itertools
 import os
 from collections.abc import Callable, Sequence
 from functools import partial
+from operator import methodcaller
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from hmops.core import observers
 from hmops.core.backends import AUTO, BackendError
 from hmops.core.choice import choose, warn_of_fallback
 from hmops.core.primitive import Primitive, unwrap, zeros_like_spec
+from hmops.core.signature import Rule
 from hmops.core.torch_internals import autocast_disabled, is_profiling
 
 _CHECK_DEVICE_VALUES = os.environ.get("HMOPS_CHECK_VALUES", "0") not in ("", "0")
@@ -28,6 +30,12 @@ def forget_plans() -> None:
 def _allocator(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Callable[[], Tensor]:
     sizes: Any = shape or [()]  # torch parses loose sizes faster than a tuple
     return partial(torch.empty, *sizes, dtype=dtype, device=device)
+
+
+def _reshaper(old: tuple[int, ...], new: tuple[int, ...], samples: tuple[int, ...]) -> Callable[[Tensor], Tensor]:
+    if new == (1, *old):  # quicker, which shows where a dozen inputs have no row axis
+        return methodcaller("unsqueeze", len(samples))
+    return methodcaller("reshape", *samples, *new)
 
 
 class Plan:
@@ -49,11 +57,17 @@ class Plan:
         if ignored := set(primitive.cotangents) - set(self.kernel.names):
             raise TypeError(f"{primitive.name}: the {self.backend} kernel does not take {', '.join(sorted(ignored))}")
         self.fills_out = "out" in self.kernel.names
-        self.zeros = list(primitive.flat_specs(primitive.zero_cotangents(self.kernel, specs), row_axes).items())
-        self.reshapes = [(name, flat[name].shape) for name in primitive.row_inputs if flat[name] != specs[name]]
-        self.is_flat = row_axes in (None, 1)
         self.batch = tuple(args[primitive.names.index(primitive.anchor)].shape[:batch_dims])
-        self.samples = self.batch[-1] if self.batch and kernel.takes_samples else None
+        self.samples = self.batch[-1:] if kernel.takes_samples else ()  # the axis that the kernel sees, if any
+        self.zeros = list(primitive.flat_specs(primitive.zero_cotangents(self.kernel, specs), row_axes).items())
+        self.reshapes = [
+            (name, _reshaper(specs[name].shape, flat[name].shape, self.samples))
+            for name in primitive.row_inputs
+            if flat[name] != specs[name]
+        ]
+        self.views = (
+            [spec and (*self.samples, *spec.shape) for spec in self.wanted] if row_axes not in (None, 1) else []
+        )
         self.outputs = outputs
         device = specs[primitive.anchor].device
         self.allocators = [spec and _allocator((*self.batch, *spec.shape), spec.dtype, device) for spec in outputs]
@@ -65,11 +79,11 @@ class Plan:
         if not self.batch and not self.fills_out:
             return self._own(self._run_sample(args, ()), args)
         outputs = [allocate and allocate() for allocate in self.allocators]
-        if not self.batch:
+        if self.batch == self.samples:
             self._run_sample(args, outputs)
             return outputs
         # This loop is inside the op, so a compiled graph does not depend on the batch size.
-        for index in itertools.product(*map(range, self.batch if self.samples is None else self.batch[:-1])):
+        for index in itertools.product(*map(range, self.batch[:-1] if self.samples else self.batch)):
             targets = [None if output is None else output[index] for output in outputs]
             results = self._run_sample([arg[index] if isinstance(arg, Tensor) else arg for arg in args], targets)
             for target, result in zip(targets, results, strict=False):
@@ -81,25 +95,31 @@ class Plan:
         """Fill `targets`, or return the results if the kernel allocates its own."""
         primitive = self.primitive
         values = dict(zip(primitive.names, args))  # noqa: B905 (the schema fixes the count)
-        for name, shape in self.reshapes:
-            values[name] = values[name].reshape(*shape)
+        for name, reshape in self.reshapes:
+            values[name] = reshape(values[name])
         for name, spec in self.zeros:
-            values[name] = zeros_like_spec(spec, values[primitive.anchor])
+            values[name] = zeros_like_spec(spec, values[primitive.anchor], self.samples)
         values["wanted"] = self.wanted
-        if self.check and self.samples is None:
-            primitive.check(self.check, values)
+        if self.check and self.samples:
+            self._check_samples(self.check, values)
         elif self.check:
-            for i in range(self.samples or 0):
-                sample = {name: v[i] if isinstance(v := values[name], Tensor) else v for name in self.check.names}
-                primitive.check(self.check, sample)
+            primitive.check(self.check, values)
         if not self.fills_out:
             source = f"the {self.backend} kernel"
             return primitive.conform(self.kernel(values), self.wanted, values[primitive.anchor], source)
-        if not self.is_flat:
-            targets = [spec and target.view(*spec.shape) for target, spec in zip(targets, self.wanted, strict=True)]
+        if self.views:
+            pairs = zip(targets, self.views, strict=True)
+            targets = [None if shape is None else target.view(*shape) for target, shape in pairs]
         values["out"] = tuple.__new__(primitive.Outputs, targets)
         self.kernel(values)
         return ()
+
+    def _check_samples(self, check: Rule, values: dict[str, Any]) -> None:
+        lists = [values[name] for name in self.primitive.host_inputs if values[name] is not None]
+        are_shared = all(tensor.stride(0) == 0 for tensor in lists)
+        for i in range(min(self.samples[0], 1) if are_shared else self.samples[0]):
+            sample = {name: v[i] if isinstance(v := values[name], Tensor) else v for name in check.names}
+            self.primitive.check(check, sample)
 
     def _own(self, results: Sequence[Tensor | None], args: Sequence[Any]) -> list[Tensor | None]:
         """Results as the fake rule describes them: contiguous, and sharing memory with nothing."""

@@ -6,10 +6,8 @@ A primitive may not alias its input. A thin op around it may, and is taken apart
 from collections.abc import Sequence
 from typing import Any
 
-import torch
-
 from hmops.core.autograd import Derivatives, autograd_kernel, is_dual
-from hmops.core.batching import vmap_rule
+from hmops.core.batching import vmap_kernel
 from hmops.core.primitive import Primitive
 from hmops.core.registration import declare, library
 from hmops.core.signature import as_tuple
@@ -37,5 +35,5 @@ def define_passthrough(
     lib.impl(op, unfused, "Functionalize")
     for device in ("CPU", "CUDA", "PrivateUse1"):  # the composite kernel would win over one for all of Autograd
         lib.impl(op, hidden_from_dynamo(differentiated), f"Autograd{device}", with_keyset=True)
-    torch.library.register_vmap(op, vmap_rule(primitive, op), lib=lib)
+    lib.impl(op, vmap_kernel(primitive, op), "FuncTorchBatched")
     return op

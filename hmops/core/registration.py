@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from hmops.core.batching import vmap_rule
+from hmops.core.batching import vmap_kernel
 from hmops.core.execution import executor
 from hmops.core.primitive import Primitive, registry
 from hmops.core.signature import Parameter, schema
@@ -32,7 +32,7 @@ def register(primitive: Primitive, returns: Sequence[str]) -> None:
     lib.impl(op, hidden_from_dynamo(executor(primitive)), "CompositeExplicitAutograd")
     torch.library.register_fake(op, primitive.fake, lib=lib)
     if primitive.outputs:
-        torch.library.register_vmap(op, vmap_rule(primitive, op), lib=lib)
+        lib.impl(op, vmap_kernel(primitive, op), "FuncTorchBatched")
     registry[primitive.qualname] = primitive
     for extend in _extensions:
         extend(primitive)

@@ -1,6 +1,7 @@
 """Every private torch name that hmops uses, so that a torch without one fails here, at import."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,6 +17,9 @@ try:
     from torch._C import _set_grad_enabled as set_grad_mode
     from torch._C import _will_engine_execute_node as will_backward_reach
     from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
+    from torch._C._functorch import _add_batch_dim as add_batch_dim
+    from torch._C._functorch import _unwrap_batched as unwrap_batched
+    from torch._C._functorch import current_level
     from torch._functorch.utils import enable_single_level_autograd_function as single_level_functions_allowed
     from torch._ops import OpOverload
     from torch.autograd.forward_ad import _set_fwd_grad_enabled as set_forward_ad_enabled
@@ -25,6 +29,9 @@ try:
     compiled_autograd_key = torch.autograd.Function._compiled_autograd_key
     torch.compiler._is_exporting_flag  # noqa: B018 (read on each call, below)
     _PYTHON_KEY, _unpack_dual = torch._C.DispatchKey.Python, torch._unpack_dual
+    without_vmap = partial(
+        torch._C._ExcludeDispatchKeyGuard, torch._C.DispatchKeySet(torch._C.DispatchKey.FuncTorchBatched)
+    )
     is_profiling = torch._C._autograd._profiler_enabled
 except (ImportError, AttributeError) as error:
     raise ImportError(
@@ -36,12 +43,14 @@ __all__ = [
     "OpOverload",
     "SingleLevelFunction",
     "TorchDispatchMode",
+    "add_batch_dim",
     "after_autograd_keyset",
     "any_has_tangent",
     "any_requires_grad",
     "autocast_disabled",
     "below_autograd",
     "compiled_autograd_key",
+    "current_level",
     "hidden_from_dynamo",
     "is_exporting",
     "is_forward_ad_enabled",
@@ -52,8 +61,10 @@ __all__ = [
     "set_grad_mode",
     "single_level_functions_allowed",
     "under_torch_func",
+    "unwrap_batched",
     "view_root",
     "will_backward_reach",
+    "without_vmap",
 ]
 
 

@@ -71,6 +71,6 @@ def gate_backward(
 KERNELS = {
     "mega_gate_route": Kernel(route),
     "mega_gate_route_backward": Kernel(route_backward),
-    "mega_gate": Kernel(gate),
-    "mega_gate_backward": Kernel(gate_backward),
+    "mega_gate": Kernel(gate, takes_samples=True),
+    "mega_gate_backward": Kernel(gate_backward, takes_samples=True),
 }

@@ -87,10 +87,10 @@ def post_backward(d_y: Tensor, x: Tensor, residual: Tensor, h_post: Tensor, h_re
 
 
 KERNELS = {
-    "mhc_pre": Kernel(pre),
-    "mhc_pre_backward": Kernel(pre_backward),
-    "mhc_head": Kernel(pre),
-    "mhc_head_backward": Kernel(head_backward),
+    "mhc_pre": Kernel(pre, takes_samples=True),
+    "mhc_pre_backward": Kernel(pre_backward, takes_samples=True),
+    "mhc_head": Kernel(pre, takes_samples=True),
+    "mhc_head_backward": Kernel(head_backward, takes_samples=True),
     "sinkhorn": Kernel(sinkhorn, sinkhorn_declines),
     "sinkhorn_backward": Kernel(sinkhorn_backward, sinkhorn_declines),
     "mhc_post": Kernel(post),

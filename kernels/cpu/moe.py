@@ -35,10 +35,10 @@ def swiglu_backward(d_y: Tensor, x: Tensor, limit: float | None, out: Any) -> No
 
 
 KERNELS = {
-    "moe_token_permute": Kernel(permute),
-    "moe_token_permute_backward": Kernel(permute_backward),
-    "moe_token_unpermute": Kernel(unpermute),
-    "moe_token_unpermute_backward": Kernel(unpermute_backward),
+    "moe_token_permute": Kernel(permute, takes_samples=True),
+    "moe_token_permute_backward": Kernel(permute_backward, takes_samples=True),
+    "moe_token_unpermute": Kernel(unpermute, takes_samples=True),
+    "moe_token_unpermute_backward": Kernel(unpermute_backward, takes_samples=True),
     "swiglu": Kernel(swiglu),
     "swiglu_backward": Kernel(swiglu_backward),
 }

@@ -167,7 +167,7 @@ void mega_gate_route(const Tensor& logits, const Tensor& correction_bias, const 
     for_pieces(begin, end, Router::kBlock, [&](Index first, Index rows) { router.run(first, rows, end); });
   });
 }
-HMOPS_EXPORT(mega_gate_route);
+HMOPS_EXPORT_SAMPLED(mega_gate_route, 2);
 
 }  // namespace
 }  // namespace hmops

@@ -197,7 +197,7 @@ void mega_gate_backward(const Tensor& d_logits, const Tensor& d_weights, const T
   if (d_weight) products.push_back({matrix_of(d_z, 1, 0), matrix_of(hidden, 0, 1), matrix_of(d_weight, 0, 1)});
   multiply(std::move(products));
 }
-HMOPS_EXPORT(mega_gate_backward);
+HMOPS_EXPORT_SAMPLED(mega_gate_backward, 2);
 
 }  // namespace
 }  // namespace hmops

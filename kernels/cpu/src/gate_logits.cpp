@@ -36,7 +36,7 @@ void mega_gate_logits(const Tensor& hidden, const Tensor& weight, const Output& 
   }
   multiply({{matrix_of(hidden, 0, 1), matrix_of(weight, 1, 0), matrix_of(logits, 0, 1)}});
 }
-HMOPS_EXPORT(mega_gate_logits);
+HMOPS_EXPORT_SAMPLED(mega_gate_logits, 2);
 
 }  // namespace
 }  // namespace hmops

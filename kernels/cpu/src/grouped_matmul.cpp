@@ -11,17 +11,7 @@ namespace {
 template <class Body, class... Others>
 void for_samples(const Body& body, const Tensor& group_list, const Others&... others) {
   if (group_list.ndim == 1) return body(group_list, others...);
-  for (Index index = 0; index < group_list.size[0]; ++index) {
-    const auto sample = [index](const Tensor& batch) {
-      if (!batch) return batch;
-      Tensor tensor{static_cast<char*>(batch.data) + batch.offset(index) * item_size(batch.dtype), batch.dtype,
-                    batch.ndim - 1};
-      std::copy_n(batch.size + 1, tensor.ndim, tensor.size);
-      std::copy_n(batch.stride + 1, tensor.ndim, tensor.stride);
-      return tensor;
-    };
-    body(sample(group_list), sample(others)...);
-  }
+  for (Index i = 0; i < group_list.size[0]; ++i) body(sample_of(group_list, i), sample_of(others, i)...);
 }
 
 class Products {

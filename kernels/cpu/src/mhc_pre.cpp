@@ -109,7 +109,7 @@ void mhc_pre(const DenseRows& x, const Tensor& phi, const Tensor& branch_alpha, 
     });
   });
 }
-HMOPS_EXPORT(mhc_pre);
+HMOPS_EXPORT_SAMPLED(mhc_pre, 2);
 
 }  // namespace
 }  // namespace hmops

@@ -234,7 +234,7 @@ void mhc_pre_backward(const DenseRows& d_y, const Tensor& d_h_post, const Tensor
   if (d_phi || d_gamma) write_d_phi(parts, phi, gamma, d_phi, d_gamma);
   write_d_branches(parts, branches, d_alpha, d_beta);
 }
-HMOPS_EXPORT(mhc_pre_backward);
+HMOPS_EXPORT_SAMPLED(mhc_pre_backward, 2);
 
 }  // namespace
 }  // namespace hmops

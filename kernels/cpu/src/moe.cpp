@@ -51,12 +51,12 @@ void moe_token_permute(const DenseRows& tokens, const Tensor& indices, const Out
   gather_rows(
       tokens, [&](Index row) { return slots[row] / indices.size[1]; }, permuted);
 }
-HMOPS_EXPORT(moe_token_permute);
+HMOPS_EXPORT_SAMPLED(moe_token_permute, 2);
 
 void moe_token_permute_backward(const DenseRows& d_permuted, const Tensor& sorted_indices, const Output& d_tokens) {
   if (d_tokens) sum_slots(d_permuted, checked_rows("moe_token_permute", sorted_indices), {}, d_tokens);
 }
-HMOPS_EXPORT(moe_token_permute_backward);
+HMOPS_EXPORT_SAMPLED(moe_token_permute_backward, 2);
 
 void moe_token_unpermute(const DenseRows& permuted, const Tensor& sorted_indices, const Tensor& probs,
                          const Output& y) {
@@ -65,7 +65,7 @@ void moe_token_unpermute(const DenseRows& permuted, const Tensor& sorted_indices
   gather_rows(
       permuted, [&](Index slot) { return rows[slot]; }, y);
 }
-HMOPS_EXPORT(moe_token_unpermute);
+HMOPS_EXPORT_SAMPLED(moe_token_unpermute, 2);
 
 void moe_token_unpermute_backward(const DenseRows& d_y, const DenseRows& permuted, const Tensor& sorted_indices,
                                   const Tensor& probs, const Output& d_permuted, const Output& d_probs) {
@@ -100,7 +100,7 @@ void moe_token_unpermute_backward(const DenseRows& d_y, const DenseRows& permute
     }
   });
 }
-HMOPS_EXPORT(moe_token_unpermute_backward);
+HMOPS_EXPORT_SAMPLED(moe_token_unpermute_backward, 2);
 
 }  // namespace
 }  // namespace hmops

@@ -2,6 +2,9 @@
 //
 // It returns void. Its parameters are positional, each a Tensor, DenseRows or an Output (None allowed), an Index, a
 // bool, a float, a double, a std::optional<float> or a std::string.
+//
+// HMOPS_EXPORT_SAMPLED(function, rank) lets it take vmap's samples too. `rank` is that of its first tensor in one
+// sample.
 #pragma once
 
 #include <optional>
@@ -10,6 +13,7 @@
 #include <type_traits>
 
 #include "runtime/buffer.h"
+#include "runtime/samples.h"
 
 namespace hmops {
 
@@ -39,24 +43,31 @@ struct Export {
   static inline const Export* first = nullptr;
 
   template <class... Parameters>
-  Export(const char* name, void (*kernel)(Parameters...))
-      : name(name), arity(sizeof...(Parameters)), kernel(reinterpret_cast<void (*)()>(kernel)), next(first) {
-    invoke = [](void (*erased)(), Call& call) {
+  Export(const char* name, void (*kernel)(Parameters...), int rank = Tensor::kMaxDims)
+      : name(name),
+        arity(sizeof...(Parameters)),
+        rank(rank),
+        kernel(reinterpret_cast<void (*)()>(kernel)),
+        next(first) {
+    invoke = [](const Export& self, Call& call) {
       std::tuple<AsRead<std::decay_t<Parameters>>...> values;
       std::apply([&](auto&... value) { (call.read(value), ...); }, values);
       call.release_gil();
-      std::apply(reinterpret_cast<void (*)(Parameters...)>(erased), values);
+      const auto typed = reinterpret_cast<void (*)(Parameters...)>(self.kernel);
+      std::apply([&](const auto&... value) { call_on_samples(typed, self.rank, value...); }, values);
     };
     first = this;
   }
 
   const char* name;
   Index arity;
+  int rank;
   void (*kernel)();
-  void (*invoke)(void (*kernel)(), Call& call);
+  void (*invoke)(const Export& self, Call& call);
   const Export* next;
 };
 
 #define HMOPS_EXPORT(function) const ::hmops::Export export_##function(#function, function)
+#define HMOPS_EXPORT_SAMPLED(function, rank) const ::hmops::Export export_##function(#function, function, rank)
 
 }  // namespace hmops

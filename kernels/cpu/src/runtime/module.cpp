@@ -143,7 +143,7 @@ PyObject* call_kernel(PyObject* capsule, PyObject* const* args, Py_ssize_t count
   return translating_errors([&] {
     {
       PythonCall call(args);
-      entry.invoke(entry.kernel, call);
+      entry.invoke(entry, call);
     }
     return Py_NewRef(Py_None);
   });

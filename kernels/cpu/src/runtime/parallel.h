@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <atomic>
 #include <mutex>
+#include <utility>
 
 #include "runtime/tensor.h"
 
@@ -11,6 +12,17 @@ namespace hmops {
 
 // torch.get_num_threads() of the calling thread, set by the binding before each kernel.
 extern thread_local int max_workers;
+
+// Lowers it for a while.
+class WorkerLimit {
+ public:
+  explicit WorkerLimit(int workers) : previous_(std::exchange(max_workers, workers)) {}
+  WorkerLimit(const WorkerLimit&) = delete;
+  ~WorkerLimit() { max_workers = previous_; }
+
+ private:
+  int previous_;
+};
 
 constexpr double kWorthAThread = 1 << 16;  // scalar operations: a few microseconds, which is what waking one costs
 
