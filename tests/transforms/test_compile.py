@@ -2,6 +2,7 @@ import io
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.func import grad, jvp, vmap
 
 from hmops.core import backends
@@ -26,6 +27,15 @@ def tangents(op):
     return program
 
 
+def dual_tangents(op):
+    def program(*args):
+        with forward_ad.dual_level():
+            duals = [forward_ad.make_dual(x, pattern(x)) for x in args[: op.count]]
+            return [forward_ad.unpack_dual(out).tangent for out in op.floats(*duals, *args[op.count :])]
+
+    return program
+
+
 def check_backward(op, function, args=None):
     op.check(lambda *xs: op.backward(function, xs), args, plain=lambda *xs: op.backward(op.call, xs))
 
@@ -38,6 +48,12 @@ def test_forward_and_backward(any_op):
 
 def test_forward_and_backward_with_inductor(traced_op):
     check_backward(traced_op, compiled(traced_op.call, "inductor"))
+
+
+def test_dual_tensors_inside_a_graph(traced_differentiable_op):
+    """Nothing requires a gradient, and the graph enters its dual level unknown to `forward_ad`."""
+    op = traced_differentiable_op
+    op.check(compiled(dual_tangents(op), "eager"), plain=dual_tangents(op))
 
 
 @pytest.mark.parametrize("transform", [per_sample_gradients, tangents])

@@ -16,6 +16,7 @@ from tests.kernels.cpu.products import each_dtype, isa, laid_out, threads, whole
 # Queries and keys of each document. A panel has 8 to 32 queries, a block up to 128, and a tile 192 keys.
 DOCUMENTS = {
     "short": [(1, 1), (0, 3), (8, 8), (15, 15), (4, 0), (16, 16), (17, 17), (33, 33), (0, 0), (20, 7)],
+    "few_queries": [(2, 2), (3, 9), (4, 200), (5, 5), (34, 34), (36, 40)],
     "blocks": [(128, 128), (129, 129)],
     "tiles": [(193, 193), (40, 192)],
     "more_keys": [(1, 385), (35, 400)],
@@ -70,7 +71,7 @@ def test_documents_around_the_edges(name):
 @each_dtype
 @pytest.mark.parametrize(("heads", "width"), [(1, 1), (2, 32), (9, 33), (65, 7)])
 def test_heads_and_widths(dtype, heads, width):
-    check(*draw([(37, 41)], dtype, heads, width, width, rope=width + 1))
+    check(*draw([(37, 41), (1, 3)], dtype, heads, width, width, rope=width + 1))
 
 
 @pytest.mark.parametrize("layout", ["rows", "transposed", "scattered"])
