@@ -46,7 +46,7 @@ def _has_no_derivative(keyset: Any, args: Sequence[Any]) -> bool:
     """Only in plain eager calls: a trace would record the search for tangents."""
     if (torch.is_grad_enabled() and internals.any_requires_grad(*args)) or not internals.is_plain_eager(keyset):
         return False
-    return not internals.any_has_tangent(args)
+    return not any(internals.may_have_tangent(arg) for arg in args if isinstance(arg, Tensor))
 
 
 def _save(values: Sequence[Any], save_tensors: Callable[..., None]) -> list[Any]:

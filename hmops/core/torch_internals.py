@@ -1,6 +1,6 @@
 """Every private torch name that hmops uses, so that a torch without one fails here, at import."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -45,7 +45,6 @@ __all__ = [
     "TorchDispatchMode",
     "add_batch_dim",
     "after_autograd_keyset",
-    "any_has_tangent",
     "any_requires_grad",
     "autocast_disabled",
     "below_autograd",
@@ -56,6 +55,7 @@ __all__ = [
     "is_forward_ad_enabled",
     "is_plain_eager",
     "is_profiling",
+    "may_have_tangent",
     "set_forward_ad_enabled",
     "set_forward_ad_mode",
     "set_grad_mode",
@@ -78,9 +78,12 @@ def is_plain_eager(keyset: Any) -> bool:
     return not (under_torch_func() or keyset.has(_PYTHON_KEY))
 
 
-def any_has_tangent(values: Sequence[Any]) -> bool:
-    """Asks the tensors, since a compiled graph can enter a dual level unknown to `torch.autograd.forward_ad`."""
-    return any(_unpack_dual(value, 0)[1] is not None for value in values if isinstance(value, torch.Tensor))
+def may_have_tangent(tensor: torch.Tensor) -> bool:
+    """Asks the tensor, since a compiled graph can enter a dual level unknown to `torch.autograd.forward_ad`.
+
+    Asking makes a view, which sparse and nested tensors refuse.
+    """
+    return tensor.layout is not torch.strided or tensor.is_nested or _unpack_dual(tensor, 0)[1] is not None
 
 
 def view_root(tensor: torch.Tensor) -> torch.Tensor:

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from hmops.core.checks import check_range, check_shape, check_tensor, reported_as
-from hmops.core.torch_internals import under_torch_func
 from hmops.ops.dsa_primitives import attention_lse_op, indexer_lse_op, kl_op
 from hmops.ops.index_lists import IndexList, as_index_tensor
 
@@ -77,8 +76,6 @@ def dsa_dense_indexer_kl_loss(
     if layout == "BSND" and lengths[0] is not None:
         return (kl * loss_coefficient).sum() / lengths[0].sum().clamp(min=1).to(kl.device, kl.dtype)
     tokens = max(index_query.shape[0] * (index_query.shape[1] if layout == "BSND" else 1), 1)
-    if layout == "TND" and not under_torch_func():
-        return kl * (loss_coefficient / tokens)
     return (kl.unsqueeze(-1) * (loss_coefficient / tokens)).sum()  # torch cannot scale an empty vmap of scalars
 
 
@@ -94,7 +91,7 @@ def _document_ends(
     check_tensor(op, "index_query", index_query)
     if layout not in ("TND", "BSND"):
         raise ValueError(f"{op}: layout is {layout!r}, expected 'TND' or 'BSND'")
-    if index_query.ndim != len(layout):
+    if index_query.ndim != (3 if layout == "TND" else 4):
         check_shape(f"{op}: index_query", index_query, *(("Tq",) if layout == "TND" else ("B", "Sq")), "Hi", "Di")
     ends: list[Tensor | None] = []
     for name, lengths in (("query_lengths", query_lengths), ("key_lengths", key_lengths)):

@@ -1,4 +1,4 @@
-"""The mixture-of-experts gate: src/gate.cpp and src/gate_backward.cpp."""
+"""The mixture-of-experts gate: src/gate*.cpp."""
 
 from typing import Any
 

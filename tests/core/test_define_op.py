@@ -232,3 +232,14 @@ def test_complex_derivatives_are_refused_rather_than_dropped():
 def test_a_shape_rule_must_give_specs():
     with pytest.raises(TypeError, match=r"expected a hmops\.Spec"):
         hmops.define_op(fresh_name(), sine, None, lambda x: x.shape)(torch.ones(2))
+
+
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr], ids=str)
+def test_an_operand_may_be_sparse(layout):
+    def product(matrix: Tensor, x: Tensor) -> Tensor:
+        return matrix @ x
+
+    op = hmops.define_op(fresh_name(), product, lambda d_y, matrix: matrix.t() @ d_y, like_x, differentiable=["x"])
+    op.register_kernel("sparse_product")(lambda matrix, x, out: out.y.copy_(matrix @ x))
+    x = torch.randn(3, 2)
+    torch.testing.assert_close(op((2 * torch.eye(3)).to_sparse(layout=layout), x), 2 * x)

@@ -1,3 +1,4 @@
+import torch
 from torch.func import grad, jvp, vmap
 
 from hmops.core import backends
@@ -37,6 +38,14 @@ def test_empty_batch(any_op):
     assert [(out.shape, out.dtype) for out in found] == [
         ((0, *out.shape), out.dtype) for out in any_op.call(*any_op.args())
     ]
+
+
+def test_an_empty_batch_of_cotangents_after_an_eager_forward(op):
+    first, *rest = op.args()
+    leaf = first.detach().requires_grad_()
+    out = op.floats(leaf, *rest)[0]
+    found = vmap(lambda seed: torch.autograd.grad(out, leaf, seed)[0])(out.new_empty(0, *out.shape))
+    assert found.shape == (0, *leaf.shape)
 
 
 def test_gradients_of_an_empty_batch(op):

@@ -19,7 +19,7 @@ inline Scoring scoring_named(const std::string& name) {
 struct SqrtSoftplus {
   Vec e, scale, root;  // e is exp(−|z|)
 
-  // For a third of the cost. Infinity and NaN are exact, and from 512 up the bits are those of value().
+  // For a third of the cost. Infinity and NaN are exact, and from 1024 up the bits are those of value().
   static constexpr float kErrorOfEstimate = 0.006f;
   static HMOPS_INLINE Vec estimate(Vec z) {
     // sqrt(softplus(−|z|))

@@ -8,7 +8,7 @@
 namespace {
 
 #if defined(__x86_64__)
-// Older compilers cannot ask for these by name.
+// Older compilers' __builtin_cpu_supports does not know avx512bf16.
 bool has_bfloat16_products() {
   unsigned eax, ebx, ecx, edx;
   return __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && (eax >> 5 & 1);
