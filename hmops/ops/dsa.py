@@ -74,8 +74,9 @@ def dsa_dense_indexer_kl_loss(
     if isinstance(loss_coefficient, Tensor):
         loss_coefficient = loss_coefficient.to(kl.dtype)
     if layout == "BSND" and lengths[0] is not None:
-        return (kl * loss_coefficient).sum() / lengths[0].sum().clamp(min=1).to(kl.device, kl.dtype)
-    tokens = max(index_query.shape[0] * (index_query.shape[1] if layout == "BSND" else 1), 1)
+        tokens: Tensor | int = lengths[0].sum(0).clamp(min=1).to(kl.device, kl.dtype)
+    else:
+        tokens = max(index_query.shape[0] * (index_query.shape[1] if layout == "BSND" else 1), 1)
     return (kl.unsqueeze(-1) * (loss_coefficient / tokens)).sum()  # torch cannot scale an empty vmap of scalars
 
 
