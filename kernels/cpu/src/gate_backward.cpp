@@ -8,28 +8,36 @@ namespace hmops {
 namespace {
 
 constexpr double kCostOfSlope = 64;
-
-// The backward primitives can be called with anything.
-std::vector<Index> checked_experts(const char* op, const Tensor& indices, Index experts) {
-  const std::vector<Index> chosen = integers(indices);
-  for (const Index expert : chosen) {
-    if (expert < 0 || expert >= experts) {
-      throw ValueError(std::string(op) + ": indices holds " + std::to_string(expert) + ", expected 0 to " +
-                       std::to_string(experts - 1));
-    }
-  }
-  return chosen;
-}
+constexpr Index kBlock = 64;  // rows whose slopes are computed together
 
 // From the cotangents of the routing weights and of `kept` to that of the logits.
 struct RouteVjp {
-  const Tensor &d_weights, &d_kept, &kept;
-  const std::vector<Index> chosen;
+  const char* op;
+  const Tensor &d_weights, &d_kept, &indices, &kept;
   const Index experts;
   const float scaling_factor;
   const Scoring scoring;
   const bool normalize;
   const Index tokens = d_weights.size[0], top_k = d_weights.size[1];
+
+  // The backward primitives can be called with anything.
+  HMOPS_INLINE Index expert(Index row, Index k) const {
+    const Index value = indices.integer(row, k);
+    if (value < 0 || value >= experts) refuse(value);
+    return value;
+  }
+  [[noreturn]] void refuse(Index value) const {
+    throw ValueError(std::string(op) + ": indices holds " + std::to_string(value) + ", expected 0 to " +
+                     std::to_string(experts - 1));
+  }
+
+  std::vector<Index> chosen() const {
+    std::vector<Index> all(tokens * top_k);
+    for (Index row = 0; row < tokens; ++row) {
+      for (Index k = 0; k < top_k; ++k) all[row * top_k + k] = expert(row, k);
+    }
+    return all;
+  }
 
   // Turns one row of d_weights into d_u, in place. In double, since the difference cancels where one score dominates.
   void through_weights(const float* u, float* seeds) const {
@@ -40,43 +48,47 @@ struct RouteVjp {
     for (Index k = 0; k < top_k; ++k) seeds[k] = static_cast<float>((seeds[k] - mean) * factor);
   }
 
-  // d_z at the chosen experts, as [T, K].
+  Index slots_of_block() const { return round_up(std::min(kBlock, tokens) * top_k, kLanes); }
+
+  // d_z at the chosen experts of a block, as [rows, K]. `scratch` has room for three blocks of slots.
+  void at_chosen(Index first, Index rows, float* scratch, float* d_z) const {
+    float *const z = scratch, *const u = z + slots_of_block(), *const slopes = u + slots_of_block();
+    const Index count = rows * top_k;
+    widen_rows(kept, first, first + rows, z);
+    widen_rows(d_weights, first, first + rows, d_z);
+    compute_slopes(scoring, z, count, u, slopes);
+    for (Index i = 0; i < count; i += top_k) through_weights(u + i, d_z + i);
+    for (Index i = 0; i < count; ++i) d_z[i] *= slopes[i];
+    if (!d_kept) return;
+    widen_rows(d_kept, first, first + rows, z);
+    for (Index i = 0; i < count; ++i) d_z[i] += z[i];
+  }
+
+  // The same for all the tokens.
   Buffer<float> sparse() const {
-    constexpr Index kBlock = 64;
     Buffer<float> d_z(tokens * top_k);
     parallel_for(tokens, kCostOfSlope * top_k, [&](Index begin, Index end) {
-      const Index size = round_up(std::min(kBlock, tokens) * top_k, kLanes);
-      const Buffer<float> z(size), u(size), slopes(size);
-      for_pieces(begin, end, kBlock, [&](Index first, Index rows) {
-        float* const seeds = d_z + first * top_k;
-        const Index count = rows * top_k;
-        widen_rows(kept, first, first + rows, z);
-        widen_rows(d_weights, first, first + rows, seeds);
-        compute_slopes(scoring, z, count, u, slopes);
-        for (Index i = 0; i < count; i += top_k) through_weights(u + i, seeds + i);
-        for (Index i = 0; i < count; ++i) seeds[i] *= slopes[i];
-        if (!d_kept) return;
-        widen_rows(d_kept, first, first + rows, z);
-        for (Index i = 0; i < count; ++i) seeds[i] += z[i];
-      });
+      const Buffer<float> scratch(3 * slots_of_block());
+      for_pieces(begin, end, kBlock,
+                 [&](Index first, Index rows) { at_chosen(first, rows, scratch, d_z + first * top_k); });
     });
     return d_z;
   }
 
   // Adds one whole row of d_z. `scratch` has room for three rows.
   void add_through_softmax(Index row, float* scratch, float* d_z) const {
-    const Index size = round_up(experts, kLanes), *const picks = &chosen[row * top_k];
+    const Index size = round_up(experts, kLanes);
     float *const s = scratch, *const u = s + size, *const d_u = u + size;
     compute_scores(scoring, widened(kept, kept.offset(row), kept.stride[1], experts, u), experts, s);
-    for (Index k = 0; k < top_k; ++k) u[k] = s[picks[k]];
+    for (Index k = 0; k < top_k; ++k) u[k] = s[expert(row, k)];
     widen_rows(d_weights, row, row + 1, d_u);
     through_weights(u, d_u);
     double mean = 0;
     for (Index k = 0; k < top_k; ++k) {
       mean += double(d_u[k]) * u[k];
-      s[picks[k]] = 0;
+      s[expert(row, k)] = 0;
     }
-    for (Index k = 0; k < top_k; ++k) d_z[picks[k]] += static_cast<float>(u[k] * (d_u[k] - mean));
+    for (Index k = 0; k < top_k; ++k) d_z[expert(row, k)] += static_cast<float>(u[k] * (d_u[k] - mean));
     for (Index i = 0; i < experts; ++i) d_z[i] -= s[i] * static_cast<float>(mean);
     if (!d_kept) return;
     widen_rows(d_kept, row, row + 1, s);
@@ -86,19 +98,22 @@ struct RouteVjp {
   // Fills the contiguous [T, E] `target` with d_z, plus `d_logits` if there is one.
   void dense(const Tensor& d_logits, const Tensor& target) const {
     const bool is_softmax = scoring == Scoring::Softmax, is_wide = target.dtype == DType::Float32;
-    const Buffer<float> slots = is_softmax ? Buffer<float>() : sparse();
-    parallel_for(tokens, is_softmax ? kCostOfSlope * experts : experts, [&](Index begin, Index end) {
-      const Buffer<float> spare(experts), scratch(3 * round_up(experts, kLanes));
-      for (Index row = begin; row < end; ++row) {
-        float* const d_z = is_wide ? target.at<float>(row) : spare;
-        d_logits ? widen_rows(d_logits, row, row + 1, d_z) : std::fill(d_z, d_z + experts, 0.0f);
-        if (is_softmax) {
-          add_through_softmax(row, scratch, d_z);
-        } else {
-          for (Index slot = row * top_k; slot < (row + 1) * top_k; ++slot) d_z[chosen[slot]] += slots[slot];
+    parallel_for(tokens, experts + kCostOfSlope * (is_softmax ? experts : top_k), [&](Index begin, Index end) {
+      const Buffer<float> spare(experts), slots(slots_of_block());
+      const Buffer<float> scratch(3 * (is_softmax ? round_up(experts, kLanes) : slots_of_block()));
+      for_pieces(begin, end, kBlock, [&](Index first, Index rows) {
+        if (!is_softmax) at_chosen(first, rows, scratch, slots);
+        for (Index row = first; row < first + rows; ++row) {
+          float* const d_z = is_wide ? target.at<float>(row) : spare;
+          d_logits ? widen_rows(d_logits, row, row + 1, d_z) : std::fill(d_z, d_z + experts, 0.0f);
+          if (is_softmax) {
+            add_through_softmax(row, scratch, d_z);
+          } else {
+            for (Index k = 0; k < top_k; ++k) d_z[expert(row, k)] += slots[(row - first) * top_k + k];
+          }
+          if (!is_wide) narrow(d_z, experts, target, target.offset(row));
         }
-        if (!is_wide) narrow(d_z, experts, target, target.offset(row));
-      }
+      });
     });
   }
 };
@@ -136,16 +151,16 @@ void multiply_sparse(const SparseMatrix& sparse, const DenseRows& source, const 
   });
 }
 
-SparseMatrix by_token(const RouteVjp& route, const float* d_z) {
-  SparseMatrix sparse{std::vector<Index>(route.tokens + 1), route.chosen, {d_z, d_z + route.chosen.size()}};
+SparseMatrix by_token(const RouteVjp& route, const std::vector<Index>& chosen, const float* d_z) {
+  SparseMatrix sparse{std::vector<Index>(route.tokens + 1), chosen, {d_z, d_z + chosen.size()}};
   for (Index token = 0; token <= route.tokens; ++token) sparse.starts[token] = token * route.top_k;
   return sparse;
 }
 
-SparseMatrix by_expert(const RouteVjp& route, const float* d_z) {
+SparseMatrix by_expert(const RouteVjp& route, const std::vector<Index>& chosen, const float* d_z) {
   SparseMatrix sparse{std::vector<Index>(route.experts + 1), {}, {}};
-  for (const Index slot : slots_by_expert(route.chosen)) {
-    ++sparse.starts[route.chosen[slot] + 1];
+  for (const Index slot : slots_by_expert(chosen)) {
+    ++sparse.starts[chosen[slot] + 1];
     sparse.columns.push_back(slot / route.top_k);
     sparse.weights.push_back(d_z[slot]);
   }
@@ -158,14 +173,8 @@ void mega_gate_route_backward(const Tensor& d_weights, const Tensor& d_kept, con
                               const Output& d_logits) {
   if (!d_logits) return;
   const Index experts = d_logits.size[1];
-  const RouteVjp route{d_weights,
-                       d_kept,
-                       kept,
-                       checked_experts("mega_gate_route", indices, experts),
-                       experts,
-                       scaling_factor,
-                       scoring_named(scoring_func),
-                       normalize};
+  const RouteVjp route{"mega_gate_route",           d_weights, d_kept, indices, kept, experts, scaling_factor,
+                       scoring_named(scoring_func), normalize};
   route.dense({}, d_logits);
 }
 HMOPS_EXPORT(mega_gate_route_backward);
@@ -175,18 +184,13 @@ void mega_gate_backward(const Tensor& d_logits, const Tensor& d_weights, const T
                         const std::string& scoring_func, bool normalize, const Output& d_hidden,
                         const Output& d_weight) {
   const Index experts = weight.size[0];
-  const RouteVjp route{d_weights,
-                       d_kept,
-                       kept,
-                       checked_experts("mega_gate", indices, experts),
-                       experts,
-                       scaling_factor,
-                       scoring_named(scoring_func),
-                       normalize};
+  const RouteVjp route{
+      "mega_gate", d_weights, d_kept, indices, kept, experts, scaling_factor, scoring_named(scoring_func), normalize};
   if (!d_logits && route.scoring != Scoring::Softmax) {
+    const std::vector<Index> chosen = route.chosen();
     const Buffer<float> d_z = route.sparse();
-    if (d_hidden) multiply_sparse(by_token(route, d_z), weight, d_hidden);
-    if (d_weight) multiply_sparse(by_expert(route, d_z), hidden, d_weight);
+    if (d_hidden) multiply_sparse(by_token(route, chosen, d_z), weight, d_hidden);
+    if (d_weight) multiply_sparse(by_expert(route, chosen, d_z), hidden, d_weight);
     return;
   }
   const Buffer<float> storage(route.tokens * experts);

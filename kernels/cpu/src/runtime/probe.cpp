@@ -18,7 +18,8 @@ bool has_bfloat16_products() {
 const char* present_isas() {
 #if defined(__x86_64__)
   // These also ask whether the operating system saves the wide registers. Every processor with AVX2 has F16C.
-  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return "baseline";
+  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma") || !__builtin_cpu_supports("bmi"))
+    return "baseline";
   const bool avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
                       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
   if (!avx512) return "avx2 baseline";
