@@ -2,7 +2,7 @@
 //
 // The first step divides the columns by their sums. Only it can meet a sum so small that its reciprocal overflows:
 // after it every line keeps about 1/n² of mass or more. So the later steps multiply.
-#include "kernel.h"
+#include "matrix.h"
 
 namespace hmops {
 namespace {
@@ -49,7 +49,8 @@ class Lanes {
   Buffer<float> rows_;
 };
 
-void softmax_rows(Vec* m, Index n) {
+template <class Size>
+HMOPS_INLINE void softmax_rows(Vec* m, Size n) {
   for (Vec* row = m; row < m + n * n; row += n) {
     Vec peak = row[0], sum = {};
     for (Index k = 1; k < n; ++k) peak = max(row[k], peak);
@@ -131,24 +132,27 @@ struct Steps {
   }
 
   // Leaves the softmax in place of the logits. Each iteration's records lie `advance` after the last one's.
-  void iterate(Vec* logits, Index iters, Vec* records, Index advance) const {
+  void iterate(Vec* logits, Index iters, Vec* records, Index advance, Prefetcher& ahead) const {
     for (Index b = 0; b < stride(); b += span()) {
       softmax_rows(logits + b, n);
       first(logits + b, records + b);
     }
     for (Index iter = 1; iter < iters; ++iter, records += advance) {
-      for (Index b = 0; b < stride(); b += span()) next(records + b, records + advance + b);
+      for (Index b = 0; b < stride(); b += span()) {
+        ahead.step();
+        next(records + b, records + advance + b);
+      }
     }
   }
 
-  void forward(Vec* logits, Index iters, Vec* results) const {
-    iterate(logits, iters, results, 0);
+  void forward(Vec* logits, Index iters, Vec* results, Prefetcher& ahead) const {
+    iterate(logits, iters, results, 0, ahead);
     for (Index b = 0; b < stride(); b += span()) times_result(nullptr, results + b, results + b);
   }
 
   // Turns d_y into d_logits, in place.
-  void backward(Vec* logits, Index iters, Vec* records, Vec* d) const {
-    iterate(logits, iters, records, stride());
+  void backward(Vec* logits, Index iters, Vec* records, Vec* d, Prefetcher& ahead, Prefetcher& later) const {
+    iterate(logits, iters, records, stride(), ahead);
     for (Index b = 0; b < stride(); b += span()) {
       Vec* const g = d + b;
       times_result(g, records + (iters - 1) * stride() + b, g);
@@ -158,7 +162,10 @@ struct Steps {
       }
     }
     for (Index iter = iters - 1; iter > 0; --iter) {
-      for (Index b = 0; b < stride(); b += span()) next_backward(records + iter * stride() + b, d + b);
+      for (Index b = 0; b < stride(); b += span()) {
+        later.step();
+        next_backward(records + iter * stride() + b, d + b);
+      }
     }
     for (Index b = 0; b < stride(); b += span()) first_backward(logits + b, records + b, d + b);
   }
@@ -182,6 +189,13 @@ Index batches_at_once(Index n, Index tokens) {
   return std::min(std::clamp<Index>(16 / n, 1, 8), ceil_div(tokens, kLanes));
 }
 
+// Some tokens of a contiguous tensor, to prefetch. Reads and writes come in bursts, which the hardware cannot foresee.
+Matrix tokens_of(const Tensor& tensor, Index first, Index count) {
+  const Index entries = tensor.size[1] * tensor.size[2];
+  if (tensor.stride[0] != entries) return {};
+  return Matrix{tensor.data, tensor.dtype, tensor.size[0], entries, entries, 1}.row_range(first, first + count);
+}
+
 void sinkhorn(const Tensor& logits, Index iters, float eps, const Output& y) {
   const Index n = logits.size[1], span = n * n + n, batches = batches_at_once(n, logits.size[0]);
   parallel_for(logits.size[0], 8.0 * iters * n * n, kLanes, [&](Index begin, Index end) {
@@ -189,7 +203,8 @@ void sinkhorn(const Tensor& logits, Index iters, float eps, const Output& y) {
     const Buffer<Vec> matrices(batches * span + kLanes), results = Buffer<Vec>::zeros(batches * span + kLanes);
     for_pieces(begin, end, batches * kLanes, [&](Index first, Index count) {
       lanes.read(logits, first, count, matrices, span);
-      with_steps(n, eps, count, [&](auto steps) { steps.forward(matrices, iters, results); });
+      Prefetcher ahead(tokens_of(y, first, count), tokens_of(logits, first + count, count), iters * batches);
+      with_steps(n, eps, count, [&](auto steps) { steps.forward(matrices, iters, results, ahead); });
       lanes.write(results, span, first, count, y);
     });
   });
@@ -207,7 +222,9 @@ void sinkhorn_backward(const Tensor& d_y, const Tensor& logits, Index iters, flo
     for_pieces(begin, end, batches * kLanes, [&](Index first, Index count) {
       lanes.read(logits, first, count, matrices, span);
       lanes.read(d_y, first, count, d, span);
-      with_steps(n, eps, count, [&](auto steps) { steps.backward(matrices, iters, records, d); });
+      Prefetcher ahead(tokens_of(d_logits, first, count), {}, iters * batches);
+      Prefetcher later(tokens_of(logits, first + count, count), tokens_of(d_y, first + count, count), iters * batches);
+      with_steps(n, eps, count, [&](auto steps) { steps.backward(matrices, iters, records, d, ahead, later); });
       lanes.write(d, span, first, count, d_logits);
     });
   });
