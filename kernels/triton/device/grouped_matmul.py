@@ -70,9 +70,8 @@ def grouped_outer(
     for group in range(groups):
         end = segment_end(group_list, group, start, depth, SIZES)
         target = y + offset(group, y_group_stride)
-        turn = first_turn(group * tiles)
         # The matrix unit clears its accumulator with the first product, so an empty group must not reach it.
-        for tile in range(turn, tl.where(end > start, tiles, 0), tl.num_programs(0)):
+        for tile in range(first_turn(group * tiles), tl.where(end > start, tiles, 0), tl.num_programs(0)):
             row, column = tile // across * ROWS, tile % across * COLUMNS
             total = product(
                 a, a_stride, b, b_stride, row, rows, column, columns, start, end,
@@ -81,8 +80,14 @@ def grouped_outer(
             if ACCUMULATE:
                 total += load_tile(target, y_stride, row, rows, column, columns, ROWS, COLUMNS)
             store_tile(target, y_stride, row, rows, column, columns, total)
-        if not ACCUMULATE:
-            zeros = tl.zeros((ROWS, COLUMNS), y.dtype.element_ty)
-            for tile in range(turn, tl.where(end > start, 0, tiles), tl.num_programs(0)):
-                store_tile(target, y_stride, tile // across * ROWS, rows, tile % across * COLUMNS, columns, zeros)
         start = end
+    # A walk of its own: with both loops in one, ascendnpu-ir 1.2.0 reads freed memory and often crashes.
+    if not ACCUMULATE:
+        zeros = tl.zeros((ROWS, COLUMNS), y.dtype.element_ty)
+        start = tl.cast(0, tl.int64)
+        for group in range(groups):
+            end = segment_end(group_list, group, start, depth, SIZES)
+            target = y + offset(group, y_group_stride)
+            for tile in range(first_turn(group * tiles), tl.where(end > start, 0, tiles), tl.num_programs(0)):
+                store_tile(target, y_stride, tile // across * ROWS, rows, tile % across * COLUMNS, columns, zeros)
+            start = end
