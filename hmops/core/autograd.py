@@ -107,10 +107,14 @@ def autograd_kernel(name: str, run: Callable[..., Any], derivatives: Derivatives
     function: Any = type(name, (internals.SingleLevelFunction,), methods)
 
     def kernel(keyset: Any, *args: Any, backend: str = AUTO, batch_dims: int = 0) -> Any:
+        grad_on = torch.is_grad_enabled()
         if _has_no_derivative(keyset, args):  # as in every first-order backward
-            with internals.below_autograd():
-                return run(keyset & internals.after_autograd_keyset, *args, backend=backend, batch_dims=batch_dims)
-        state = keyset, Options(backend, batch_dims), torch.is_grad_enabled(), internals.is_forward_ad_enabled()
+            try:
+                with internals.below_autograd():
+                    return run(keyset & internals.after_autograd_keyset, *args, backend=backend, batch_dims=batch_dims)
+            finally:
+                internals.set_grad_mode(grad_on)  # as apply() does, whatever a user's kernel has set
+        state = keyset, Options(backend, batch_dims), grad_on, internals.is_forward_ad_enabled()
         if not internals.under_torch_func():
             return unwrap(function.apply(state, *args))
         with internals.single_level_functions_allowed():

@@ -243,3 +243,14 @@ def test_an_operand_may_be_sparse(layout):
     op.register_kernel("sparse_product")(lambda matrix, x, out: out.y.copy_(matrix @ x))
     x = torch.randn(3, 2)
     torch.testing.assert_close(op((2 * torch.eye(3)).to_sparse(layout=layout), x), 2 * x)
+
+
+@pytest.mark.parametrize("requires_grad", [False, True])
+def test_a_rule_cannot_leave_gradients_off(requires_grad):
+    def careless(x: Tensor) -> Tensor:
+        torch.set_grad_enabled(False)
+        return x + 1
+
+    with torch.enable_grad():
+        hmops.define_op(fresh_name(), careless, lambda d_y: d_y, like_x)(torch.ones(2, requires_grad=requires_grad))
+        assert torch.is_grad_enabled()
