@@ -48,7 +48,7 @@ def mhc_post(x: Tensor, residual: Tensor, h_post: Tensor, h_res: Tensor, n: int)
 
 
 def mhc_head(x: Tensor, phi: Tensor, alpha: Tensor, beta: Tensor, n: int, eps: float = 1e-6) -> Tensor:
-    flat = x.float()
+    flat = wide(x)
     mix = F.linear(flat, phi) * (flat.square().mean(-1, keepdim=True) + eps).rsqrt()
     pre = (alpha * mix + beta).sigmoid() + eps
     return (pre.unsqueeze(-1) * flat.unflatten(-1, (n, -1))).sum(-2).to(x.dtype)

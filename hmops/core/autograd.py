@@ -42,11 +42,19 @@ def is_dual(value: object) -> bool:
     return isinstance(value, Tensor) and torch.autograd.forward_ad.unpack_dual(value, level=0).tangent is not None
 
 
+def _may_have_tangent(tensor: Tensor) -> bool:
+    """Asks the tensor, since a compiled graph can enter a dual level unknown to `torch.autograd.forward_ad`.
+
+    Asking makes a view, which sparse and nested tensors refuse.
+    """
+    return tensor.layout is not torch.strided or tensor.is_nested or is_dual(tensor)
+
+
 def _has_no_derivative(keyset: Any, args: Sequence[Any]) -> bool:
     """Only in plain eager calls: a trace would record the search for tangents."""
     if (torch.is_grad_enabled() and internals.any_requires_grad(*args)) or not internals.is_plain_eager(keyset):
         return False
-    return not any(internals.may_have_tangent(arg) for arg in args if isinstance(arg, Tensor))
+    return not any(_may_have_tangent(arg) for arg in args if isinstance(arg, Tensor))
 
 
 def _save(values: Sequence[Any], save_tensors: Callable[..., None]) -> list[Any]:

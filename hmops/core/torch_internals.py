@@ -28,7 +28,7 @@ try:
 
     compiled_autograd_key = torch.autograd.Function._compiled_autograd_key
     torch.compiler._is_exporting_flag  # noqa: B018 (read on each call, below)
-    _PYTHON_KEY, _unpack_dual = torch._C.DispatchKey.Python, torch._unpack_dual
+    _PYTHON_KEY = torch._C.DispatchKey.Python
     without_vmap = partial(
         torch._C._ExcludeDispatchKeyGuard, torch._C.DispatchKeySet(torch._C.DispatchKey.FuncTorchBatched)
     )
@@ -55,7 +55,6 @@ __all__ = [
     "is_forward_ad_enabled",
     "is_plain_eager",
     "is_profiling",
-    "may_have_tangent",
     "set_forward_ad_enabled",
     "set_forward_ad_mode",
     "set_grad_mode",
@@ -76,14 +75,6 @@ def hidden_from_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def is_plain_eager(keyset: Any) -> bool:
     return not (under_torch_func() or keyset.has(_PYTHON_KEY))
-
-
-def may_have_tangent(tensor: torch.Tensor) -> bool:
-    """Asks the tensor, since a compiled graph can enter a dual level unknown to `torch.autograd.forward_ad`.
-
-    Asking makes a view, which sparse and nested tensors refuse.
-    """
-    return tensor.layout is not torch.strided or tensor.is_nested or _unpack_dual(tensor, 0)[1] is not None
 
 
 def view_root(tensor: torch.Tensor) -> torch.Tensor:

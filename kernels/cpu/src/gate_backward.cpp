@@ -21,8 +21,7 @@ struct RouteVjp {
   const Index tokens = d_weights.size[0], top_k = d_weights.size[1];
 
   // The backward primitives can be called with anything.
-  HMOPS_INLINE Index expert(Index row, Index k) const {
-    const Index value = indices.integer(row, k);
+  HMOPS_INLINE Index checked(Index value) const {
     if (value < 0 || value >= experts) refuse(value);
     return value;
   }
@@ -31,11 +30,10 @@ struct RouteVjp {
                      std::to_string(experts - 1));
   }
 
+  HMOPS_INLINE Index expert(Index row, Index k) const { return checked(indices.integer(row, k)); }
   std::vector<Index> chosen() const {
-    std::vector<Index> all(tokens * top_k);
-    for (Index row = 0; row < tokens; ++row) {
-      for (Index k = 0; k < top_k; ++k) all[row * top_k + k] = expert(row, k);
-    }
+    std::vector<Index> all = integers(indices);
+    for (const Index value : all) checked(value);
     return all;
   }
 
