@@ -31,6 +31,10 @@ struct InnerProduct {
   Rows<B> b;
   Rows<float> start = {};  // none for zero; it may be the target
 
+  InnerProduct row_range(Index begin, Index end) const {
+    return {end - begin, depth, columns, a.from(begin, 0), b, start.from(begin, 0)};
+  }
+
   // How often multiplying it calls Prefetcher::step.
   static constexpr Index kDepthOfStep = 4;
   Index steps(Index panel = kPanel) const {

@@ -118,8 +118,8 @@ struct TinyPairs {
 
 template <class Terms, class T>
 void multiply_as(const PackedProduct& product, Rows<T> target, Prefetcher& prefetcher) {
-  for_strips(product, [&](auto height, const PackedProduct& strip, Index row) {
-    multiply_strip<height, Terms>(strip, target.from(row, 0), prefetcher);
+  for_strips(product, [&](auto height, const PackedProduct& strips, Index row) {
+    multiply_strips<height, Terms>(strips, target.from(row, 0), prefetcher);
   });
 }
 

@@ -39,15 +39,14 @@ __attribute__((noinline)) void dot_strip(const InnerProduct<B>& strip, Rows<floa
       const Vec x = load(left + k), y = load(right + k);
 #pragma GCC unroll 8
       for (int row = 0; row < Height; ++row) {
-        const Vec z = load(a[row] + k);
+        const Vec z = in_register(load(a[row] + k));
         sums[row][0] = fma(z, x, sums[row][0]), sums[row][1] = fma(z, y, sums[row][1]);
       }
       k += kLanes;
     };
     for (size_t steps = vectors / kUnroll; steps > 0; --steps) {
       prefetcher.step();
-#pragma GCC unroll 1
-      for (int i = 0; i < kUnroll; ++i) add_next();
+      unrolled<kUnroll>([&](int) HMOPS_INLINE_LAMBDA { add_next(); });
     }
 #pragma GCC unroll 1
     for (size_t rest = vectors % kUnroll; rest > 0; --rest) add_next();
@@ -71,8 +70,8 @@ void multiply_by_rows(const ThinProduct& product, Prefetcher& prefetcher) {
     using B = decltype(type);
     const InnerProduct<B> whole{product.rows, b.rows, b.columns, product.a, {static_cast<B*>(b.data), b.row_step},
                                 product.start};
-    for_strips(whole, [&](auto height, const InnerProduct<B>& strip, Index row) {
-      multiply_strip<height>(strip, product.target.from(row, 0), prefetcher);
+    for_strips(whole, [&](auto height, const InnerProduct<B>& strips, Index row) {
+      multiply_strips<height>(strips, product.target.from(row, 0), prefetcher);
     });
   });
 }
@@ -93,8 +92,10 @@ void multiply_by_columns(const ThinProduct& product, const Matrix& next) {
                                  product.a,
                                  {static_cast<B*>(b.data), b.column_step},
                                  product.start.from(0, column)};
-      for_strips(part, [&](auto height, const InnerProduct<B>& strip, Index row) {
-        dot_strip<height>(strip, product.target.from(row, column), prefetcher);
+      for_strips(part, [&](auto height, const InnerProduct<B>& strips, Index row) {
+        for (Index i = 0; i < strips.rows; i += height) {
+          dot_strip<height>(strips.row_range(i, i + height), product.target.from(row + i, column), prefetcher);
+        }
       });
     });
   }

@@ -63,70 +63,86 @@ struct Tile {
       for (int v = 0; v < Terms::kVectors; v += 2) body(sums[row][v], sums[row][v + 1], address + v * kLanes);
     });
   }
+
+  template <class T>
+  HMOPS_INLINE void write(Rows<T> target) {
+    if constexpr (std::is_same_v<T, float> || kRegisters > 16) {
+      for_sums(target, [](Vec a, Vec b, T* at) HMOPS_INLINE_LAMBDA { store_sums(at, a, b); });
+    } else {  // beside a conversion, GCC would keep the sums in memory all along
+      static_assert(Terms::kVectors == 2);
+      alignas(64) float spilled[Height][2 * kLanes];
+      write(Rows<float>{spilled[0], 2 * kLanes});
+      asm("" : "+m"(spilled));
+      for_rows<Height>(target, [&](int row, T* to) HMOPS_INLINE_LAMBDA {
+        store_sums(to, load(spilled[row]), load(spilled[row] + kLanes));
+      });
+    }
+  }
 };
 
-// A product of `Height` rows. With 16 registers T had better be float: beside a conversion, GCC spills the sums.
+// A product whose rows are whole strips of `Height`. One call takes them all.
 template <int Height, class Terms = Floats, class B, class T>
-__attribute__((noinline)) void multiply_strip(const InnerProduct<B>& strip, Rows<T> target, Prefetcher& prefetcher) {
+__attribute__((noinline)) void multiply_strips(const InnerProduct<B>& product, Rows<T> target, Prefetcher& prefetcher) {
   constexpr Index kUnroll = PackedProduct::kDepthOfStep, kWidth = Terms::kVectors * kLanes;
   constexpr Index kDepthToPrefetch = 16;  // a shallower tile is done before the lines would come
-  const Index b_step = strip.b.step;
-  for (Index column = 0; column < strip.columns; column += kWidth) {
-    const Rows<float> start = strip.start.from(0, column);
-    const Rows<T> to = target.from(0, column);
-    if (strip.depth >= kDepthToPrefetch) {
-      if (start.data) prefetch_tile<Height, kWidth, false>(start);
-      prefetch_tile<Height, kWidth, true>(to);
-    }
+  const Index b_step = product.b.step;
+  for (Index first = 0; first < product.rows; first += Height) {
+    for (Index column = 0; column < product.columns; column += kWidth) {
+      const Rows<float> start = product.start.from(first, column);
+      const Rows<T> to = target.from(first, column);
+      if (product.depth >= kDepthToPrefetch) {
+        if (start.data) prefetch_tile<Height, kWidth, false>(start);
+        prefetch_tile<Height, kWidth, true>(to);
+      }
 
-    Tile<Height, Terms, B> tile;
-    for_rows<Height>(strip.a, [&](int row, float* a) { tile.a[row] = a; });
-    tile.b = strip.b.data + column;
-    for (size_t steps = size_t(strip.depth) / kUnroll; steps > 0; --steps) {
-      prefetcher.step();
-      tile.template add_next<kUnroll>(b_step);
-    }
+      Tile<Height, Terms, B> tile;
+      for_rows<Height>(Rows<float>{product.a[first], product.a.step}, [&](int row, float* a) { tile.a[row] = a; });
+      tile.b = product.b.data + column;
+      for (size_t steps = size_t(product.depth) / kUnroll; steps > 0; --steps) {
+        prefetcher.step();
+        tile.template add_next<kUnroll>(b_step);
+      }
 #pragma GCC unroll 1
-    for (size_t rest = size_t(strip.depth) % kUnroll; rest > 0; --rest) tile.template add_next<1>(b_step);
+      for (size_t rest = size_t(product.depth) % kUnroll; rest > 0; --rest) tile.template add_next<1>(b_step);
 
-    // Added last, so that a long sum is one of short sums and loses fewer bits.
-    if (start.data) {
-      tile.for_sums(start,
-                    [](Vec& a, Vec& b, float* at) HMOPS_INLINE_LAMBDA { a += load(at), b += load(at + kLanes); });
+      // Added last, so that a long sum is one of short sums and loses fewer bits.
+      if (start.data) {
+        tile.for_sums(start,
+                      [](Vec& a, Vec& b, float* at) HMOPS_INLINE_LAMBDA { a += load(at), b += load(at + kLanes); });
+      }
+      tile.write(to);
     }
-    tile.for_sums(to, [](Vec a, Vec b, T* at) HMOPS_INLINE_LAMBDA { store_pair(at, a, b); });
   }
 }
 
-// Calls body(height, strip, first row) on strips of at most kTileRows, whose height is a constant.
+// Calls body(height, part, first row) on parts made of strips, whose height is a constant of at most kTileRows.
 template <class B, class Body>
 HMOPS_INLINE void for_strips(const InnerProduct<B>& product, const Body& body) {
-  InnerProduct<B> strip = product;
-  for (Index row = 0; row < product.rows; row += strip.rows) {
+  for (Index row = 0, rows; row < product.rows; row += rows) {
     // The last two strips share their rows evenly: a low one has too few sums to hide the latency of an fma.
-    const Index left = product.rows - row;
-    strip.rows = left <= kTileRows ? left : std::min<Index>(kTileRows, ceil_div(left, 2));
-    strip.a = product.a.from(row, 0);
-    strip.start = product.start.from(row, 0);
+    const Index left = product.rows - row, strips = ceil_div(left, kTileRows);
+    const Index height = strips > 2 ? kTileRows : ceil_div(left, strips);
+    rows = left % height == 0 ? left : std::max<Index>(strips - 2, 1) * height;
+    const InnerProduct<B> part = product.row_range(row, row + rows);
     static_assert(kTileRows == 6);
-    switch (strip.rows) {
+    switch (height) {
       case 1:
-        body(std::integral_constant<int, 1>{}, strip, row);
+        body(std::integral_constant<int, 1>{}, part, row);
         break;
       case 2:
-        body(std::integral_constant<int, 2>{}, strip, row);
+        body(std::integral_constant<int, 2>{}, part, row);
         break;
       case 3:
-        body(std::integral_constant<int, 3>{}, strip, row);
+        body(std::integral_constant<int, 3>{}, part, row);
         break;
       case 4:
-        body(std::integral_constant<int, 4>{}, strip, row);
+        body(std::integral_constant<int, 4>{}, part, row);
         break;
       case 5:
-        body(std::integral_constant<int, 5>{}, strip, row);
+        body(std::integral_constant<int, 5>{}, part, row);
         break;
       case 6:
-        body(std::integral_constant<int, 6>{}, strip, row);
+        body(std::integral_constant<int, 6>{}, part, row);
         break;
     }
   }

@@ -37,7 +37,7 @@ HMOPS_INLINE void mix_tile(const Mix& mix, U* const* targets, const float* start
   unrolled<Targets>([&](int j) HMOPS_INLINE_LAMBDA {
     if constexpr (Vectors == 1) store(targets[j] + column, sums[j][0], lanes);
     unrolled<Vectors / 2>([&](int pair) HMOPS_INLINE_LAMBDA {
-      store_pair(targets[j] + column + 2 * pair * kLanes, sums[j][2 * pair], sums[j][2 * pair + 1]);
+      store_sums(targets[j] + column + 2 * pair * kLanes, sums[j][2 * pair], sums[j][2 * pair + 1]);
     });
   });
 }

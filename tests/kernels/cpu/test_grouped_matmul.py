@@ -36,6 +36,16 @@ def test_type_0_is_exact(dtype, inner, columns):
 
 
 @each_dtype
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_every_split_of_rows_into_strips_is_exact(dtype, layout):
+    sizes = torch.arange(1, 38)
+    x, weight = whole_numbers(int(sizes.sum()), 70, dtype=dtype), whole_numbers(len(sizes), 70, 67, dtype=dtype)
+    bias = whole_numbers(len(sizes), 67) / 4
+    y = hmops.grouped_matmul(x, laid_out(weight, layout), bias, sizes, 0, 1)
+    assert_equal(y, reference.grouped_matmul(x, weight, bias, sizes, 1))
+
+
+@each_dtype
 @pytest.mark.parametrize(("rows", "columns"), WIDTHS)
 def test_type_2_is_exact(dtype, rows, columns):
     x, weight = whole_numbers(rows, ROWS, dtype=dtype), whole_numbers(ROWS, columns, dtype=dtype)

@@ -47,19 +47,24 @@ HMOPS_INLINE void store_pair(T* to, Vec a, Vec b) {
 }
 #if defined(HMOPS_AVX2)
 // Rounding all sixteen at once, on their 16-bit halves, takes two thirds of the instructions.
-HMOPS_INLINE void store_pair(BFloat16* to, Vec a, Vec b) {
+HMOPS_INLINE void store_sums(BFloat16* to, Vec a, Vec b) {
   const __m256i order =
       _mm256_broadcastsi128_si256(_mm_setr_epi8(0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15));
-  if (__builtin_expect(_mm256_movemask_ps(_mm256_cmp_ps(a, b, _CMP_UNORD_Q)), 0)) {
-    a = a == a ? a : splat(kNaN);  // one whose low half cannot carry
-    b = b == b ? b : splat(kNaN);
-  }
   const __m256i left = _mm256_shuffle_epi8(__m256i(a), order), right = _mm256_shuffle_epi8(__m256i(b), order);
   const __m256i low = _mm256_unpacklo_epi64(left, right), high = _mm256_unpackhi_epi64(left, right);
   // The average's top bit is the carry out of low + 0x7fff + (high & 1).
   const __m256i addend = (high & _mm256_set1_epi16(1)) | _mm256_set1_epi16(0x7ffe);
-  const __m256i rounded = _mm256_add_epi16(high, _mm256_srli_epi16(_mm256_avg_epu16(low, addend), 15));
+  const __m256i carry = _mm256_srli_epi16(_mm256_avg_epu16(low, addend), 15);
+  // Saturating, and then the maximum, keep the NaNs 0x7fff and 0xffff from carrying into zeros.
+  const __m256i rounded = _mm256_max_epu16(_mm256_adds_epi16(high, carry), high);
   _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), _mm256_permute4x64_epi64(rounded, 0b11011000));
+}
+HMOPS_INLINE void store_pair(BFloat16* to, Vec a, Vec b) {
+  if (__builtin_expect(_mm256_movemask_ps(_mm256_cmp_ps(a, b, _CMP_UNORD_Q)), 0)) {
+    a = a == a ? a : splat(kNaN);
+    b = b == b ? b : splat(kNaN);
+  }
+  store_sums(to, a, b);
 }
 #elif defined(HMOPS_AVX512_BF16)
 HMOPS_INLINE void store_pair(BFloat16* to, Vec a, Vec b) {
@@ -69,6 +74,12 @@ HMOPS_INLINE void store_pair(BFloat16* to, Vec a, Vec b) {
   store_pair<BFloat16>(to, a, b);
 }
 #endif
+
+// The same for results of arithmetic, whose NaNs are quiet: they show in the high half alone.
+template <class T>
+HMOPS_INLINE void store_sums(T* to, Vec a, Vec b) {
+  store_pair(to, a, b);
+}
 
 // The first `count` lanes only, from 0 to kLanes. Nothing past them is touched, and a load gives zeros there.
 #ifdef HMOPS_AVX512
