@@ -50,9 +50,9 @@ def _may_have_tangent(tensor: Tensor) -> bool:
     return tensor.layout is not torch.strided or tensor.is_nested or is_dual(tensor)
 
 
-def _has_no_derivative(keyset: Any, args: Sequence[Any]) -> bool:
+def _has_no_derivative(keyset: Any, args: Sequence[Any], grad_on: bool) -> bool:
     """Only in plain eager calls: a trace would record the search for tangents."""
-    if (torch.is_grad_enabled() and internals.any_requires_grad(*args)) or not internals.is_plain_eager(keyset):
+    if (grad_on and internals.any_requires_grad(*args)) or not internals.is_plain_eager(keyset):
         return False
     return not any(_may_have_tangent(arg) for arg in args if isinstance(arg, Tensor))
 
@@ -116,7 +116,7 @@ def autograd_kernel(name: str, run: Callable[..., Any], derivatives: Derivatives
 
     def kernel(keyset: Any, *args: Any, backend: str = AUTO, batch_dims: int = 0) -> Any:
         grad_on = torch.is_grad_enabled()
-        if _has_no_derivative(keyset, args):  # as in every first-order backward
+        if _has_no_derivative(keyset, args, grad_on):  # as in every first-order backward
             try:
                 with internals.below_autograd():
                     return run(keyset & internals.after_autograd_keyset, *args, backend=backend, batch_dims=batch_dims)

@@ -116,13 +116,6 @@ struct TinyPairs {
   }
 };
 
-template <class Terms, class T>
-void multiply_as(const PackedProduct& product, Rows<T> target, Prefetcher& prefetcher) {
-  for_strips(product, [&](auto height, const PackedProduct& strips, Index row) {
-    multiply_strips<height, Terms>(strips, target.from(row, 0), prefetcher);
-  });
-}
-
 }  // namespace
 
 int pack_left_pairs(const Matrix& a, Rows<float> target) {

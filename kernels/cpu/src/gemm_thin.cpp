@@ -70,9 +70,7 @@ void multiply_by_rows(const ThinProduct& product, Prefetcher& prefetcher) {
     using B = decltype(type);
     const InnerProduct<B> whole{product.rows, b.rows, b.columns, product.a, {static_cast<B*>(b.data), b.row_step},
                                 product.start};
-    for_strips(whole, [&](auto height, const InnerProduct<B>& strips, Index row) {
-      multiply_strips<height>(strips, product.target.from(row, 0), prefetcher);
-    });
+    multiply_as<Floats>(whole, product.target, prefetcher);
   });
 }
 

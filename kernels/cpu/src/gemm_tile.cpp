@@ -5,9 +5,7 @@ namespace hmops {
 
 template <class T>
 void multiply(const PackedProduct& product, Rows<T> target, Prefetcher& prefetcher) {
-  for_strips(product, [&](auto height, const PackedProduct& part, Index row) {
-    multiply_strips<height>(part, target.from(row, 0), prefetcher);
-  });
+  multiply_as<Floats>(product, target, prefetcher);
 }
 
 template void multiply(const PackedProduct&, Rows<float>, Prefetcher&);

@@ -81,7 +81,7 @@ struct Tile {
 };
 
 // A product whose rows are whole strips of `Height`. One call takes them all.
-template <int Height, class Terms = Floats, class B, class T>
+template <int Height, class Terms, class B, class T>
 __attribute__((noinline)) void multiply_strips(const InnerProduct<B>& product, Rows<T> target, Prefetcher& prefetcher) {
   constexpr Index kUnroll = PackedProduct::kDepthOfStep, kWidth = Terms::kVectors * kLanes;
   constexpr Index kDepthToPrefetch = 16;  // a shallower tile is done before the lines would come
@@ -146,6 +146,13 @@ HMOPS_INLINE void for_strips(const InnerProduct<B>& product, const Body& body) {
         break;
     }
   }
+}
+
+template <class Terms, class B, class T>
+HMOPS_INLINE void multiply_as(const InnerProduct<B>& product, Rows<T> target, Prefetcher& prefetcher) {
+  for_strips(product, [&](auto height, const InnerProduct<B>& strips, Index row) {
+    multiply_strips<height, Terms>(strips, target.from(row, 0), prefetcher);
+  });
 }
 
 }  // namespace hmops

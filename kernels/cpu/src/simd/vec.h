@@ -47,6 +47,7 @@ HMOPS_INLINE void store_pair(T* to, Vec a, Vec b) {
 }
 #if defined(HMOPS_AVX2)
 // Rounding all sixteen at once, on their 16-bit halves, takes two thirds of the instructions.
+// A signalling NaN could come out as infinity, so store_pair replaces NaNs first.
 HMOPS_INLINE void store_sums(BFloat16* to, Vec a, Vec b) {
   const __m256i order =
       _mm256_broadcastsi128_si256(_mm_setr_epi8(0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15));
