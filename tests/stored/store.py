@@ -1,5 +1,6 @@
-"""Writes what a user might keep from a release: `python tests/stored/store.py FOLDER`, with that release installed."""
+"""Writes what a user might keep from a release: `python -m tests.stored.store FOLDER`, in that release's checkout."""
 
+import importlib
 import sys
 from pathlib import Path
 
@@ -7,6 +8,8 @@ import torch
 
 import hmops
 from hmops import diagnostics, nn
+
+PUBLIC_MODULES = "", ".nn", ".testing", ".diagnostics", ".integrations.transformers"
 
 
 class Experts(torch.nn.Module):
@@ -36,6 +39,22 @@ class Model(torch.nn.Module):
         return hidden, hmops.dsa_dense_indexer_kl_loss(*self.indexer(hidden), heads, heads, None, None, None, **options)
 
 
+def public_objects():
+    """A pickle names a class or function by the module that defines it, so those modules must stay."""
+    modules = [importlib.import_module(f"hmops{suffix}") for suffix in PUBLIC_MODULES]
+    members = {(module.__name__, name): getattr(module, name) for module in modules for name in module.__all__}
+    return {key: member for key, member in members.items() if callable(member)}
+
+
+def store_patched_model(path):
+    from hmops.integrations.transformers import patch
+    from tests.integrations.tiny import batch, tiny_model
+
+    model, inputs = patch(tiny_model()), batch()
+    with torch.no_grad():
+        torch.save({"model": model, "inputs": inputs, "logits": model(**inputs).logits}, path)
+
+
 def store(folder):
     torch.manual_seed(0)
     model, x = Model(), torch.randn(1, 5, 16)
@@ -47,7 +66,11 @@ def store(folder):
     for node in program.graph.nodes:
         node.meta.pop("stack_trace", None)  # it holds the writer's paths
     torch.export.save(program, folder / "model.pt2")
+    model.zero_grad()
+    plan = hmops.build_mega_gate_plan("cpu", num_workers=3)
+    torch.save({"model": model, "plan": plan, "public": public_objects()}, folder / "pickled.pt")
+    store_patched_model(folder / "patched.pt")
 
 
 if __name__ == "__main__":
-    store(Path(sys.argv[1]))
+    importlib.import_module("tests.stored.store").store(Path(sys.argv[1]))  # so that no class is pickled as __main__'s
