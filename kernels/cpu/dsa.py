@@ -1,4 +1,4 @@
-"""The dense indexer loss: src/dsa.cpp."""
+"""The dense indexer loss: src/dsa/."""
 
 from typing import Any
 

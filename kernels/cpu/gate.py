@@ -1,4 +1,4 @@
-"""The mixture-of-experts gate: src/gate*.cpp."""
+"""The mixture-of-experts gate: src/gate/."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Grouped matmul: src/grouped_matmul.cpp."""
+"""Grouped matmul: src/grouped_matmul/."""
 
 from typing import Any
 

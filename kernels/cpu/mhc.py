@@ -1,4 +1,4 @@
-"""Manifold-constrained hyper-connections: src/mhc_*.cpp and src/sinkhorn.cpp."""
+"""Manifold-constrained hyper-connections: src/mhc/."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Token permutation and SwiGLU: src/moe.cpp and src/swiglu.cpp."""
+"""Token permutation and SwiGLU: src/moe/."""
 
 from typing import Any
 
