@@ -23,14 +23,23 @@ class Spec(NamedTuple):
 
 
 class Kernel(NamedTuple):
-    """Both functions name the primitive's arguments that they want, in any order.
+    """The functions name the primitive's arguments that they want, in any order.
 
     `run` returns its results, or fills them in if it has a parameter `out`. `declines` sees Specs in place of tensors,
-    and gives the reason why `run` cannot serve the call, or None. With `takes_samples`, vmap's innermost axis stays
-    in front of every tensor, for one call instead of a loop. That needs `out`, and value checks that read only
-    the primitive's `host_inputs`.
+    and gives the reason why `run` cannot serve the call, or None. `defers` likewise gives the reason why a later
+    backend's kernel, if there is one, would be cheaper. With `takes_samples`, vmap's axis stays in front of every
+    tensor, for one call instead of a loop. That needs `out`, and value checks that read only the primitive's
+    `host_inputs`.
     """
 
     run: Callable[..., Any]
     declines: Callable[..., str | None] | None = None
     takes_samples: bool = False
+    defers: Callable[..., str | None] | None = None
+
+
+class Unusable(RuntimeError):
+    """A kernel has found, only as it ran, that this installation cannot serve the call. It has changed no argument.
+
+    The message follows the backend's name, as in "failed to compile ...". The call then goes to the next backend.
+    """

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -57,19 +58,34 @@ def offer(primitive: Primitive, name: str, specs: dict[str, Any]) -> Kernel | st
     return (kernel.declines and primitive.rule(kernel.declines)(specs)) or kernel
 
 
-def choose(primitive: Primitive, forced: str, specs: dict[str, Any]) -> tuple[Choice, Kernel | None]:
+def choose(
+    primitive: Primitive, forced: str, specs: dict[str, Any], mapped: bool = False, failed: Mapping[str, str] = {}
+) -> tuple[Choice, Kernel | None]:
+    """`mapped` tells that the call has batch axes, and `failed` has the backends that proved unusable for it."""
     if forced not in backends.known_names:
         raise ValueError(f"{primitive.name}: {backends.unknown_backend(forced)}")
+    built_in = backends.ORDER.get(specs[primitive.anchor].device.type, ())
     if any(isinstance(spec, Spec) and 0 in spec.shape for spec in specs.values()):
         names = [REFERENCE]  # there is no work to launch, so no kernel has to cope with empty operands
     elif forced != AUTO:
         names = [forced]
     else:
-        built_in = backends.ORDER.get(specs[primitive.anchor].device.type, ())
         names = [*(name for name in primitive.kernels if name not in (REFERENCE, *built_in)), *built_in, REFERENCE]
+
+    def cheaper_later(kernel: Kernel, later: Sequence[str]) -> str | None:
+        reason = kernel.defers and primitive.rule(kernel.defers)(specs)
+        loops = mapped and not kernel.takes_samples
+        for name in later if reason or loops else ():
+            other = failed.get(name) or offer(primitive, name, specs)
+            if isinstance(other, Kernel) and (reason or other.takes_samples):
+                return f"defers to {name}: {reason or 'it would take the samples one by one'}"
+        return None
+
     declined: dict[str, str] = {}
-    for name in names:
-        answer = offer(primitive, name, specs)
+    for position, name in enumerate(names):
+        answer = failed.get(name) or offer(primitive, name, specs)
+        if isinstance(answer, Kernel) and name in built_in and name not in primitive.kernels:
+            answer = cheaper_later(answer, names[position + 1 : -1]) or answer
         if isinstance(answer, Kernel):
             return Choice(primitive.qualname, name, declined), answer
         declined[name] = answer

@@ -2,7 +2,7 @@
 
 import itertools
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from operator import methodcaller
 from typing import Any
@@ -11,11 +11,12 @@ import torch
 from torch import Tensor
 
 from hmops.core import observers
-from hmops.core.backends import AUTO, BackendError
-from hmops.core.choice import choose, warn_of_fallback
+from hmops.core.backends import AUTO, REFERENCE, BackendError
+from hmops.core.choice import choose, warn_of_fallback, warn_once
 from hmops.core.primitive import Primitive, unwrap, zeros_like_spec
 from hmops.core.signature import Rule
 from hmops.core.torch_internals import autocast_disabled, is_profiling
+from hmops.kernels.interface import Unusable
 
 _CHECK_DEVICE_VALUES = os.environ.get("HMOPS_CHECK_VALUES", "0") not in ("", "0")
 _MAX_PLANS = 4096  # token counts that change every step must not grow the cache for ever
@@ -41,14 +42,16 @@ def _reshaper(old: tuple[int, ...], new: tuple[int, ...], samples: tuple[int, ..
 class Plan:
     """How to serve every call with these shapes, dtypes, devices and options."""
 
-    def __init__(self, primitive: Primitive, args: Sequence[Any], backend: str, batch_dims: int) -> None:
+    def __init__(
+        self, primitive: Primitive, args: Sequence[Any], backend: str, batch_dims: int, failed: Mapping[str, str] = {}
+    ) -> None:
         specs = primitive.specs(args, batch_dims)
         outputs = primitive.infer(specs)
         row_axes = primitive.row_axes(specs)
         flat = primitive.flat_specs(specs, row_axes)
-        self.primitive = primitive
+        self.primitive, self.failed = primitive, failed
         self.wanted = primitive.flat_outputs(outputs, row_axes)
-        choice, kernel = choose(primitive, backend, {**flat, "wanted": self.wanted})
+        choice, kernel = choose(primitive, backend, {**flat, "wanted": self.wanted}, batch_dims > 0, failed)
         if choice.backend is None or kernel is None:
             raise BackendError(f"{primitive.name}: the forced backend {backend!r} {choice.declined[backend]}")
         warn_of_fallback(choice)
@@ -90,6 +93,20 @@ class Plan:
                 if target is not None and result is not None:
                     target.copy_(result.reshape(target.shape))
         return outputs
+
+    def run_profiled(self, args: Sequence[Any]) -> Sequence[Tensor | None]:
+        with torch.profiler.record_function(f"{self.primitive.qualname}[{self.backend}]"):
+            return self.run(args)
+
+    def after_failure(self, error: Unusable, args: Sequence[Any], forced: str) -> "Plan":
+        """The plan of the next backend. It allocates its own outputs, so nothing half-written is seen."""
+        if forced != AUTO:
+            raise BackendError(f"{self.primitive.name}: the forced backend {forced!r} {error}") from error
+        plan = Plan(self.primitive, args, AUTO, len(self.batch), {**self.failed, self.backend: str(error)})
+        if plan.backend != REFERENCE:  # else it has warned of that, with this reason
+            message = f"{self.primitive.qualname} runs on {plan.backend}, because {self.backend} {error}"
+            warn_once(message, key=f"{self.primitive.qualname} {self.backend}")
+        return plan
 
     def _run_sample(self, args: Sequence[Any], targets: Sequence[Any]) -> Sequence[Tensor | None]:
         """Fill `targets`, or return the results if the kernel allocates its own."""
@@ -159,11 +176,12 @@ def executor(primitive: Primitive) -> Callable[..., Any]:
             if not primitive.outputs:
                 for hook in observers.before_mutation:
                     hook(primitive, args[0])
-            if is_profiling():
-                with torch.profiler.record_function(f"{primitive.qualname}[{plan.backend}]"):
-                    outputs = plan.run(args)
-            else:
-                outputs = plan.run(args)
+            while True:
+                try:
+                    outputs = plan.run_profiled(args) if is_profiling() else plan.run(args)
+                    break
+                except Unusable as error:
+                    plan = _plans[key] = plan.after_failure(error, args, backend)
             for observer in observers.active:
                 observer(observers.Call(primitive, plan.backend, args, tuple(outputs), batch_dims))
         return unwrap(outputs)

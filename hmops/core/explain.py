@@ -53,10 +53,11 @@ class _DryRun(TorchDispatchMode):
         forced, batch_dims = kwargs.get("backend", backends.AUTO), kwargs.get("batch_dims", 0)
         specs = primitive.specs(args, batch_dims)
         outputs = primitive.infer(specs)
-        self.forward.append(_full_choice(primitive, forced, specs))
+        self.forward.append(_full_choice(primitive, forced, specs, batch_dims))
         anchor = args[primitive.names.index(primitive.anchor)]
         if backward := registry.get(f"{primitive.qualname}_backward"):
-            self.backward.append(_full_choice(backward, forced, _backward_specs(primitive, backward, specs, outputs)))
+            backward_specs = _backward_specs(primitive, backward, specs, outputs)
+            self.backward.append(_full_choice(backward, forced, backward_specs, batch_dims))
         return unwrap([spec and zeros_like_spec(spec, anchor, anchor.shape[:batch_dims]) for spec in outputs])
 
 
@@ -70,11 +71,11 @@ def _backward_specs(forward: Primitive, backward: Primitive, specs: dict[str, An
     return {name: known[name] for name in backward.names}
 
 
-def _full_choice(primitive: Primitive, forced: str, specs: dict[str, Any]) -> Choice:
+def _full_choice(primitive: Primitive, forced: str, specs: dict[str, Any], batch_dims: int) -> Choice:
     """The choice, with a reason also for the backends that were never asked."""
     row_axes = primitive.row_axes(specs)
     flat = primitive.flat_specs(specs, row_axes) | {"wanted": primitive.flat_outputs(primitive.infer(specs), row_axes)}
-    choice, _ = choose(primitive, forced, flat)
+    choice, _ = choose(primitive, forced, flat, batch_dims > 0)
     passed_over = (
         f"could run it, but {choice.backend} comes first" if forced == backends.AUTO else f"{forced} is forced"
     )
