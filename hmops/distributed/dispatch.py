@@ -18,9 +18,9 @@ from hmops.core.primitive import Primitive, unwrap
 from hmops.core.registration import for_every_primitive, library
 from hmops.core.signature import as_tuple
 from hmops.core.torch_internals import hidden_from_dynamo
-from hmops.distributed._compile_cache import key_by_rank
-from hmops.distributed._grouped_matmul import LOCAL_FORMS
-from hmops.distributed._splits import CONSTANTS, Split, forward_name, splits_of
+from hmops.distributed.compile_cache import key_by_rank
+from hmops.distributed.grouped_matmul import LOCAL_FORMS
+from hmops.distributed.splits import CONSTANTS, Split, forward_name, splits_of
 
 # For one mesh dimension: the split, and the operand's placement that chose it. None is no split.
 Choice = tuple[Split, Any] | None

@@ -7,7 +7,8 @@ from torch import Tensor, nn
 from hmops.core.checks import INTEGERS, check_dtype, check_range, check_shape, check_tensor, is_dtensor, reported_as
 from hmops.nn._base import Device, Float32Buffers, assign, check_sizes, whole
 from hmops.ops.experts import count_slots
-from hmops.ops.gate import SCORING_FUNCS, mega_gate
+from hmops.ops.gate import mega_gate
+from hmops.ops.gate.primitives import SCORING_FUNCS
 
 
 class MegaGate(Float32Buffers):

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from hmops.core.checks import check_range, check_tensor
 from hmops.nn._base import Device, assign, check_sizes
-from hmops.ops.mhc import MAX_STREAMS, mhc_head, mhc_post, mhc_pre
+from hmops.ops.mhc import mhc_head, mhc_post, mhc_pre
+from hmops.ops.mhc.primitives import MAX_STREAMS
 
 _INITIAL_ALPHA = 0.01  # the mixing starts out nearly independent of the token
 _INITIAL_DIAGONAL = 4.0  # a stream keeps most of itself, yet the rest of h_res is large enough to get a gradient

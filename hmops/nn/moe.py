@@ -80,7 +80,7 @@ class GroupedExperts(nn.Module):
         inputs = hidden_states, expert_indices, routing_weights
         if not is_dtensor(self.gate_up_proj):
             return moe_experts(*inputs, self.gate_up_proj.mT, self.down_proj.mT, limit=self.limit)
-        from hmops.distributed._experts import distributed_experts
+        from hmops.distributed.experts import distributed_experts
 
         for name, value in zip(("hidden_states", "expert_indices", "routing_weights"), inputs, strict=True):
             check_tensor("GroupedExperts", name, value)

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from hmops.kernels.cann.limits import HALVES, at_most, one_of
-from hmops.kernels.cann.operands import dense, upload
+from hmops.kernels.cann.operands import dense
 from hmops.kernels.cann.vendor import VendorOp
 from hmops.kernels.interface import Kernel, Spec
+from hmops.kernels.transfer import upload
 from hmops.reference.grouped_matmul import group_ends
 
 _MATMUL = VendorOp("npu_grouped_matmul")

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from hmops.kernels.cann.limits import at_most
-from hmops.kernels.cann.operands import dense, upload
+from hmops.kernels.cann.operands import dense
 from hmops.kernels.cann.vendor import VendorOp, chip
 from hmops.kernels.interface import Kernel, Spec
+from hmops.kernels.transfer import upload
 
 _PERMUTE = VendorOp("npu_moe_token_permute")
 _PERMUTE_BACKWARD = VendorOp("npu_moe_token_permute_grad")

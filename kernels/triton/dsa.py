@@ -8,7 +8,8 @@ from torch import Tensor
 from hmops.kernels.interface import Kernel, Spec
 from hmops.kernels.triton.chips import cover, fit, floor_power, square_side, tile_count
 from hmops.kernels.triton.device import dsa as device
-from hmops.kernels.triton.launch import chip_for, dense, dense_wide, launch, list_on
+from hmops.kernels.triton.launch import chip_for, launch
+from hmops.kernels.triton.operands import dense, dense_wide, list_on
 from hmops.reference.dsa_backward import backward_from
 
 _MOST_PROGRAMS = 65535  # in a whole grid on Ascend, and along its second axis on CUDA

@@ -9,7 +9,8 @@ from hmops.kernels.interface import Kernel, Spec
 from hmops.kernels.triton.chips import Chip, cover, tile_count
 from hmops.kernels.triton.device import gate as device
 from hmops.kernels.triton.grouped_matmul import matmul
-from hmops.kernels.triton.launch import chip_for, dense, launch, rows_of
+from hmops.kernels.triton.launch import chip_for, launch
+from hmops.kernels.triton.operands import dense, rows_of
 
 _BYTES_PER_LOGIT = 64
 

@@ -8,7 +8,8 @@ from torch import Tensor
 from hmops.kernels.interface import Kernel
 from hmops.kernels.triton.chips import Chip, fit, floor_power, square_side, tile_count
 from hmops.kernels.triton.device import grouped_matmul as device
-from hmops.kernels.triton.launch import chip_for, dense_wide, launch, list_on
+from hmops.kernels.triton.launch import chip_for, launch
+from hmops.kernels.triton.operands import dense_wide, list_on
 
 
 def _operand(matrix: Tensor) -> tuple[Tensor, int, bool]:

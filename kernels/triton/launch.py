@@ -1,4 +1,4 @@
-"""The one place where kernels are launched, and the forms that their operands must have."""
+"""The one place where kernels are launched."""
 
 import warnings
 from typing import Any
@@ -34,7 +34,7 @@ def guarded(kernel: Kernel) -> Kernel:
             return "has no bfloat16 under TRITON_INTERPRET=1, where its arithmetic is silently wrong"
         return kernel.declines and kernel.declines(wanted=wanted, **call)
 
-    return Kernel(kernel.run, declines)
+    return kernel._replace(declines=declines)
 
 
 def chip_for(operand: Tensor | Spec) -> chips.Chip:
@@ -56,31 +56,3 @@ def submit(kernel: Any, grid: tuple[int, ...], device: torch.device, arguments: 
     else:
         with torch.get_device_module(device).device(device):  # triton launches on the current device
             kernel[grid](**arguments)
-
-
-def rows_of(tensor: Tensor | None) -> tuple[Tensor | None, int]:
-    """A tensor and its row stride, copied only if a row is not contiguous: Ascend moves nothing else at speed."""
-    if tensor is None:
-        return None, 0
-    if not tensor[0].is_contiguous():
-        tensor = tensor.contiguous()
-    return tensor, tensor.stride(0)
-
-
-def dense(tensor: Tensor | None) -> Tensor | None:
-    return None if tensor is None else tensor.contiguous()
-
-
-def dense_wide(tensor: Tensor) -> Tensor:
-    """For small operands, so that their dtypes do not multiply the kernels to compile."""
-    return tensor.float().contiguous()
-
-
-def list_on(device: torch.device, entries: Tensor | None) -> Tensor | None:
-    """A group list or lengths on `device`. From the host it goes through pinned memory, so that nothing waits."""
-    if entries is None:
-        return None
-    if entries.device.type == "cpu" and device.type != "cpu":
-        staged = torch.empty(entries.shape, dtype=entries.dtype, device="cpu", pin_memory=True)
-        return staged.copy_(entries).to(device, non_blocking=True)
-    return entries.to(device).contiguous()

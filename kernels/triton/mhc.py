@@ -10,7 +10,8 @@ from hmops.kernels.triton.chips import cover, fit, floor_power, tile_count
 from hmops.kernels.triton.device import mhc as device
 from hmops.kernels.triton.device import sinkhorn as device_sinkhorn
 from hmops.kernels.triton.grouped_matmul import matmul
-from hmops.kernels.triton.launch import chip_for, dense, dense_wide, launch, rows_of
+from hmops.kernels.triton.launch import chip_for, launch
+from hmops.kernels.triton.operands import dense, dense_wide, rows_of
 
 _MOST_STREAMS = 16
 

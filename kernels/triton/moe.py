@@ -8,7 +8,8 @@ from torch import Tensor
 from hmops.kernels.interface import Kernel
 from hmops.kernels.triton.chips import cover, tile_count
 from hmops.kernels.triton.device import moe as device
-from hmops.kernels.triton.launch import chip_for, dense_wide, launch, list_on, rows_of
+from hmops.kernels.triton.launch import chip_for, launch
+from hmops.kernels.triton.operands import dense_wide, list_on, rows_of
 
 
 def _swiglu(target: Tensor, d_y: Tensor | None, x: Tensor, limit: float | None) -> None:

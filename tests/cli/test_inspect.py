@@ -6,7 +6,7 @@ import torch
 
 import hmops
 from hmops.cli import main
-from hmops.ops.gate import route_op
+from hmops.ops.gate.primitives import route_op
 from tests.diagnostics.helpers import VERSION_1, captured, route, spoiled
 
 

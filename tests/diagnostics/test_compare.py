@@ -2,7 +2,7 @@ import torch
 
 import hmops
 from hmops import diagnostics
-from hmops.ops.moe import swiglu_op
+from hmops.ops.moe.primitives import swiglu_op
 from tests.diagnostics.helpers import captured, route, spoiled
 
 

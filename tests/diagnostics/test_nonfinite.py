@@ -3,7 +3,7 @@ import torch
 
 import hmops
 from hmops import diagnostics
-from hmops.ops.gate import route_op
+from hmops.ops.gate.primitives import route_op
 from hmops.reference import dsa_chunked
 from tests.diagnostics.helpers import captured, fused_matmul_step, route, spoiled
 

@@ -5,8 +5,8 @@ import torch
 
 import hmops
 from hmops import diagnostics
-from hmops.ops.gate import route_op
-from hmops.ops.mhc import post_op
+from hmops.ops.gate.primitives import route_op
+from hmops.ops.mhc.primitives import post_op
 from hmops.reference import dsa_chunked
 from hmops.testing._catalogue import RECORDS
 from tests.diagnostics.helpers import captured, forward_and_backward, route, spoiled

@@ -247,5 +247,5 @@ def test_two_mesh_dimensions(on_four_ranks):
     ids=["hmops first", "DTensor first"],
 )
 def test_rules_need_no_import_of_their_own(imports):
-    program = f"import sys; {imports}; assert 'hmops.distributed._dispatch' in sys.modules"
+    program = f"import sys; {imports}; assert 'hmops.distributed.dispatch' in sys.modules"
     subprocess.run([sys.executable, "-c", program], check=True, timeout=120)

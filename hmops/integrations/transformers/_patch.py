@@ -10,7 +10,7 @@ from transformers import DeepseekV4Config, DeepseekV4Model
 
 from hmops.core.backends import REFERENCE, backend
 from hmops.integrations.transformers import _deepseek_v4 as ours
-from hmops.ops.mhc import MAX_STREAMS
+from hmops.ops.mhc.primitives import MAX_STREAMS
 
 Model = TypeVar("Model", bound=nn.Module)
 Classes = tuple[type[nn.Module], ...]

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from hmops.core.checks import check_range, check_shape, check_tensor, reported_as
-from hmops.ops.dsa_primitives import attention_lse_op, indexer_lse_op, kl_op
+from hmops.ops.dsa.primitives import attention_lse_op, indexer_lse_op, kl_op
 from hmops.ops.index_lists import IndexList, as_index_tensor
 
 

@@ -3,15 +3,9 @@
 import torch
 from torch import Tensor
 
-from hmops.core.checks import check_dtype, check_floats, check_range, check_shape, check_tensor
-from hmops.core.choice import warn_once
-from hmops.core.define import define_op
-from hmops.kernels.interface import Spec
+from hmops.core.checks import check_shape, check_tensor
+from hmops.ops.gate.primitives import gate_op, route_op
 from hmops.ops.gate_plan import MegaGatePlan
-from hmops.reference import gate as reference
-from hmops.reference.precision import wide_dtype
-
-SCORING_FUNCS = ("sqrtsoftplus", "sigmoid", "softmax")
 
 
 def mega_gate(
@@ -79,70 +73,3 @@ def _check_plan(plan: MegaGatePlan, device: torch.device) -> None:
         raise TypeError(f"mega_gate: plan is a {type(plan).__name__}, expected MegaGatePlan or None")
     if device.type not in (plan.device.type, "meta"):
         raise ValueError(f"mega_gate: plan is for {plan.device}, expected {device} like hidden_states")
-
-
-def _route_shapes(
-    logits: Spec,
-    correction_bias: Spec,
-    vision_bias: Spec | None,
-    image_mask: Spec | None,
-    top_k: int,
-    routed_scaling_factor: float,
-    scoring_func: str,
-) -> tuple[Spec, Spec, Spec]:
-    check_floats("logits", logits, ..., "E")
-    *tokens, experts = logits.shape
-    check_floats("correction_bias", correction_bias, experts)
-    check_floats("vision_bias", vision_bias, experts)
-    if image_mask is not None:
-        check_shape("image_mask", image_mask, *tokens)
-        check_dtype("image_mask", image_mask, torch.bool)
-        if vision_bias is None:
-            warn_once("hmops' gate ignores image_mask, because vision_bias is None")
-    check_range("top_k", top_k, 1, experts)
-    check_range("routed_scaling_factor", routed_scaling_factor)
-    if scoring_func not in SCORING_FUNCS:
-        raise ValueError(f"scoring_func is {scoring_func!r}, expected one of {', '.join(SCORING_FUNCS)}")
-    weights = Spec((*tokens, top_k), wide_dtype(logits.dtype))
-    kept = Spec(logits.shape, weights.dtype) if scoring_func == "softmax" else weights
-    return weights, Spec(weights.shape, torch.int64), kept
-
-
-def _gate_shapes(
-    hidden_states: Spec,
-    weight: Spec,
-    correction_bias: Spec,
-    vision_bias: Spec | None,
-    image_mask: Spec | None,
-    top_k: int,
-    routed_scaling_factor: float,
-    scoring_func: str,
-) -> tuple[Spec, ...]:
-    check_floats("hidden_states", hidden_states, ..., "H")
-    check_floats("weight", weight, "E", hidden_states.shape[-1])
-    logits = Spec((*hidden_states.shape[:-1], weight.shape[0]), wide_dtype(hidden_states.dtype))
-    options = top_k, routed_scaling_factor, scoring_func
-    return logits, *_route_shapes(logits, correction_bias, vision_bias, image_mask, *options)
-
-
-# `kept` is an output, not a residual, so that second derivatives flow through it and the logits need not be saved.
-route_op = define_op(
-    "hmops::mega_gate_route",
-    reference.mega_gate_route,
-    reference.mega_gate_route_vjp,
-    _route_shapes,
-    outputs=("weights", "indices", "kept"),
-    differentiable=("logits",),
-    rows=("logits", "image_mask"),
-    broadcasts=True,
-)
-gate_op = define_op(
-    "hmops::mega_gate",
-    reference.mega_gate,
-    reference.mega_gate_vjp,
-    _gate_shapes,
-    outputs=("logits", "weights", "indices", "kept"),
-    differentiable=("hidden_states", "weight"),
-    rows=("hidden_states", "image_mask"),
-    broadcasts=True,
-)

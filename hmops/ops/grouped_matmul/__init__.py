@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from hmops.core.checks import check_tensor, reported_as
-from hmops.ops.grouped_matmul_primitives import matmul_op, outer_op
+from hmops.ops.grouped_matmul.main_grad import fused_grouped_matmul
+from hmops.ops.grouped_matmul.primitives import matmul_op, outer_op
 from hmops.ops.index_lists import IndexList, as_index_tensor
-from hmops.ops.main_grad import fused_grouped_matmul
 
 
 def grouped_matmul(

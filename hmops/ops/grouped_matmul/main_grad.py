@@ -12,7 +12,7 @@ from hmops.core import backends
 from hmops.core.autograd import is_dual
 from hmops.core.checks import check_dtype, check_tensor
 from hmops.core.torch_internals import is_exporting, under_torch_func, view_root, will_backward_reach
-from hmops.ops.grouped_matmul_primitives import accumulate_op, matmul_op, matmul_vjp
+from hmops.ops.grouped_matmul.primitives import accumulate_op, matmul_op, matmul_vjp
 
 
 def fused_grouped_matmul(operands: tuple[Any, ...], weight: Tensor, owner: Tensor) -> Tensor:

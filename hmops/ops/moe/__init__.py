@@ -1,12 +1,9 @@
 """What an expert layer needs around the gate and the grouped matmul."""
 
-import torch
 from torch import Tensor
 
-from hmops.core.checks import INTEGERS, check_dtype, check_floats, check_range, check_shape, check_tensor
-from hmops.core.define import define_op
-from hmops.kernels.interface import Spec
-from hmops.reference import moe as reference
+from hmops.core.checks import check_range, check_tensor
+from hmops.ops.moe.primitives import permute_op, swiglu_op, unpermute_op
 
 
 def moe_token_permute(tokens: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:
@@ -29,69 +26,3 @@ def swiglu(x: Tensor, dim: int = -1, limit: float | None = None) -> Tensor:
     check_tensor("swiglu", "x", x)
     check_range("swiglu: dim", dim, -x.ndim, x.ndim - 1)
     return swiglu_op(x.movedim(dim, -1), limit).movedim(-1, dim)
-
-
-def _permute_shapes(tokens: Spec, indices: Spec) -> tuple[Spec, Spec]:
-    check_floats("tokens", tokens, "T", "H")
-    check_shape("indices", indices, tokens.shape[0], "K")
-    check_dtype("indices", indices, *INTEGERS)
-    slots = indices.shape[0] * indices.shape[1]
-    if isinstance(slots, int):  # a symbolic count is checked when the op runs
-        check_range("the size of indices", slots, 0, 2**31 - 1)
-    return Spec((slots, tokens.shape[1]), tokens.dtype), Spec((slots,), torch.int32)
-
-
-def _unpermute_shapes(permuted_tokens: Spec, sorted_indices: Spec, probs: Spec | None) -> Spec:
-    check_floats("permuted_tokens", permuted_tokens, "T·K", "H")
-    slots, width = permuted_tokens.shape
-    check_shape("sorted_indices", sorted_indices, slots)
-    check_dtype("sorted_indices", sorted_indices, *INTEGERS)
-    if probs is None:
-        return permuted_tokens
-    check_floats("probs", probs, "T", "K")
-    if probs.shape[0] * probs.shape[1] != slots:
-        raise ValueError(f"probs has shape {list(probs.shape)}, expected [T, K] with T·K = {slots}")
-    return Spec((probs.shape[0], width), permuted_tokens.dtype)
-
-
-def _check_permutation(sorted_indices: Tensor) -> None:
-    rows = sorted_indices.cpu()
-    if len(rows) <= 256:  # for so few, Python is quicker than torch's four calls
-        is_permutation = sorted(rows.tolist()) == list(range(len(rows)))
-    else:
-        is_permutation = 0 <= int(rows.min()) <= int(rows.max()) == len(rows) - 1 and bool(rows.bincount().all())
-    if not is_permutation:
-        raise ValueError(f"sorted_indices repeats or skips a row, expected a permutation of range({len(rows)})")
-
-
-def _swiglu_shapes(x: Spec, limit: float | None) -> Spec:
-    check_floats("x", x, ..., "2·I")
-    if x.shape[-1] % 2:
-        raise ValueError(f"x has size {x.shape[-1]} along dim, expected an even one")
-    if limit is not None:
-        check_range("limit", limit, 0)
-    return Spec((*x.shape[:-1], x.shape[-1] // 2), x.dtype)
-
-
-permute_op = define_op(
-    "hmops::moe_token_permute",
-    reference.moe_token_permute,
-    reference.moe_token_permute_vjp,
-    _permute_shapes,
-    outputs=("permuted", "sorted_indices"),
-    differentiable=("tokens",),
-    broadcasts=True,
-)
-unpermute_op = define_op(
-    "hmops::moe_token_unpermute",
-    reference.moe_token_unpermute,
-    reference.moe_token_unpermute_vjp,
-    _unpermute_shapes,
-    differentiable=("permuted_tokens", "probs"),
-    broadcasts=True,
-    host_inputs=("sorted_indices",),
-    check_values=_check_permutation,
-)
-swiglu_op = define_op(
-    "hmops::swiglu", reference.swiglu, reference.swiglu_vjp, _swiglu_shapes, rows=("x",), broadcasts=True
-)

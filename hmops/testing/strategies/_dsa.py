@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 import hmops
-from hmops.ops.dsa_primitives import attention_lse_op
+from hmops.ops.dsa.primitives import attention_lse_op
 from hmops.reference.precision import wide_dtype
 from hmops.testing._call import Call
 from hmops.testing.strategies._blocks import arranged, document_lengths, sizes

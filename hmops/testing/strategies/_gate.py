@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 import hmops
-from hmops.ops.gate import SCORING_FUNCS
+from hmops.ops.gate.primitives import SCORING_FUNCS
 from hmops.reference.gate import scores_of
 from hmops.testing._call import Call
 from hmops.testing.strategies._blocks import laid_out, st, values

@@ -7,7 +7,7 @@ import torch
 
 import hmops
 from hmops.kernels.cpu.extension import native
-from hmops.ops.dsa_primitives import attention_lse_op
+from hmops.ops.dsa.primitives import attention_lse_op
 from hmops.reference import dsa as reference
 from hmops.testing import check_backends
 from tests.backends.test_offsets import _buffer

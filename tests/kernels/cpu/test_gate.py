@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import hmops
-from hmops.ops.gate import SCORING_FUNCS
+from hmops.ops.gate.primitives import SCORING_FUNCS
 from hmops.reference.gate import scores_of
 from hmops.testing import check_backends
 from tests.kernels.cpu.products import each_dtype, isa, laid_out  # noqa: F401

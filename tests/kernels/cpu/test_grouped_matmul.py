@@ -7,7 +7,7 @@ import torch
 
 import hmops
 from hmops.kernels.cpu.extension import native
-from hmops.ops.grouped_matmul_primitives import accumulate_op
+from hmops.ops.grouped_matmul.primitives import accumulate_op
 from hmops.reference import grouped_matmul as reference
 from tests.backends.test_offsets import _buffer
 from tests.kernels.cpu.products import each_dtype, isa, laid_out, threads, whole_numbers  # noqa: F401

@@ -1,0 +1,11 @@
+"""Moving a list from the host to an accelerator."""
+
+import torch
+from torch import Tensor
+
+
+def upload(tensor: Tensor, device: torch.device) -> Tensor:
+    """Only a copy from pinned memory lets the host run on."""
+    if tensor.device == device:
+        return tensor
+    return (tensor.pin_memory() if tensor.is_cpu else tensor).to(device, non_blocking=device.type != "cpu")
