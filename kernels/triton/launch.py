@@ -14,6 +14,7 @@ from hmops.kernels.triton.device import tiles
 # Triton decides as it decorates a function. Its own were decorated when it was imported.
 INTERPRETED = hasattr(tiles.offset, "rewrite")
 _CONSISTENT = hasattr(triton.language.zeros, "rewrite") == INTERPRETED
+WRONG_WHEN_INTERPRETED = (torch.bfloat16,)
 
 
 def cannot_run_on(device: torch.device) -> str | None:
@@ -30,7 +31,8 @@ def guarded(kernel: Kernel) -> Kernel:
     """The kernel, declining bfloat16 as well under the interpreter."""
 
     def declines(wanted: Any, **call: Any) -> str | None:
-        if INTERPRETED and any(isinstance(spec, Spec) and spec.dtype == torch.bfloat16 for spec in call.values()):
+        dtypes = {spec.dtype for spec in call.values() if isinstance(spec, Spec)}
+        if INTERPRETED and dtypes.intersection(WRONG_WHEN_INTERPRETED):
             return "has no bfloat16 under TRITON_INTERPRET=1, where its arithmetic is silently wrong"
         return kernel.declines and kernel.declines(wanted=wanted, **call)
 

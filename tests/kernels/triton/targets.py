@@ -1,7 +1,5 @@
 import importlib.util
 import os
-from contextlib import contextmanager
-from unittest import mock
 
 import torch
 
@@ -21,29 +19,11 @@ def _missing(device):
     return "TRITON_INTERPRET is 1" if interpreting else None
 
 
-@contextmanager
-def quick_interpreter():
-    """The interpreter patches triton.language afresh at each call of a device function, which is half of its time."""
-    from triton.runtime.interpreter import InterpretedFunction
+def _interpreter():
+    from tests.kernels.triton.interpreter import mended_interpreter  # it imports triton, which may be absent
 
-    patch_and_call, patched = InterpretedFunction.__call__, set()
-
-    def call(function, *args, **kwargs):
-        if function.fn.__module__ in patched:
-            return function.rewrite()(*args, **kwargs)
-        patched.add(function.fn.__module__)
-        return patch_and_call(function, *args, **kwargs)
-
-    with mock.patch.object(InterpretedFunction, "__call__", call):
-        yield
+    return mended_interpreter()
 
 
-INTERPRETER = Target(
-    "triton-interpreter",
-    "triton",
-    dtypes=(torch.float32, torch.float16),
-    setup=quick_interpreter,
-    skip=_missing("cpu"),
-    slow=True,
-)
+INTERPRETER = Target("triton-interpreter", "triton", setup=_interpreter, skip=_missing("cpu"), slow=True)
 TARGETS = [INTERPRETER, *(Target(f"triton-{name}", "triton", name, skip=_missing(name)) for name in ("cuda", "npu"))]

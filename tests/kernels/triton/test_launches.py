@@ -18,7 +18,7 @@ from hmops.reference import dsa_chunked, grouped_matmul
 from tests.kernels.triton.compilation import cases
 from tests.kernels.triton.compilation.check import CHIPS, ROOT, library_kernels
 from tests.kernels.triton.compilation.record import record
-from tests.kernels.triton.targets import INTERPRETER, TARGETS
+from tests.kernels.triton.targets import TARGETS
 
 each_target = pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.id)
 
@@ -80,12 +80,6 @@ def test_bad_row_indices_are_clamped(on):
     call = {"permuted_tokens": on.draw()(3, 5), "sorted_indices": torch.tensor([99, 1, -5]), "probs": None}
     (y,) = run_unchecked(on, "moe_token_unpermute", {"y": (3, 5)}, **call)
     assert torch.equal(y, call["permuted_tokens"].flip(0))
-
-
-@pytest.mark.parametrize("target", [INTERPRETER], ids=[INTERPRETER.id])
-def test_the_interpreter_declines_bfloat16(on):
-    with hmops.backend("triton"), pytest.raises(hmops.BackendError, match="no bfloat16 under TRITON_INTERPRET"):
-        hmops.sinkhorn(torch.ones(2, 2, dtype=torch.bfloat16))
 
 
 def test_triton_is_imported_late_and_must_then_be_interpreting():
