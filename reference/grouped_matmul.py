@@ -2,16 +2,34 @@
 
 from collections.abc import Iterator
 
+import torch
 from torch import Tensor
 
 from hmops.reference.precision import wide, wide_dtype
 from hmops.reference.stages import stage
 
+_LARGEST_TRIANGLE = 1024  # 8 MiB
+
 
 def group_ends(group_list: Tensor, group_list_type: int, total: int) -> Tensor:
     """Running ends as int64. Whatever the list holds, they rise and stay within `total`."""
     values = group_list.long().clamp(0, total)
+    if values.device.type == "npu":
+        return scan_by_reductions(values, adds=group_list_type == 1).clamp(max=total)
     return values.cumsum(-1).clamp(max=total) if group_list_type == 1 else values.cummax(-1).values
+
+
+def scan_by_reductions(values: Tensor, adds: bool) -> Tensor:
+    """The running sum or maximum of integers that are not negative.
+
+    Ascend runs cummax, and cumsum of int64, on its slow AI CPU; but it reduces a triangle of int64 on the AI Core.
+    """
+    count = values.shape[-1]
+    if count > _LARGEST_TRIANGLE:
+        first, second = (scan_by_reductions(half, adds) for half in values.chunk(2, -1))
+        return torch.cat([first, second + first[..., -1:] if adds else second.maximum(first[..., -1:])], -1)
+    triangle = values.unsqueeze(-2).expand(*values.shape, count).tril()
+    return triangle.sum(-1) if adds or count == 0 else triangle.amax(-1)
 
 
 def _groups(group_list: Tensor, group_list_type: int, total: int) -> Iterator[tuple[int, slice]]:

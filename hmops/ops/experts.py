@@ -1,11 +1,11 @@
 """A whole layer of SwiGLU experts, composed of the other ops."""
 
-import torch
 from torch import Tensor
 
-from hmops.core.checks import check_shape, check_tensor, is_dtensor, reported_as
+from hmops.core.checks import check_shape, check_tensor, reported_as
 from hmops.ops.grouped_matmul import grouped_matmul
 from hmops.ops.moe import moe_token_permute, moe_token_unpermute, swiglu
+from hmops.ops.slots import count_slots, spoil_strays
 
 
 def moe_experts(
@@ -36,20 +36,8 @@ def moe_experts(
     with reported_as("moe_experts"):
         permuted, sorted_indices = moe_token_permute(tokens, expert_indices)
         outputs = run_experts(permuted, count_slots(expert_indices, experts), gate_up_weight, down_weight, limit)
+        routing_weights = spoil_strays(routing_weights, expert_indices, experts)
         return moe_token_unpermute(outputs, sorted_indices, routing_weights).view(hidden_states.shape)
-
-
-def count_slots(expert_indices: Tensor, experts: int) -> Tensor:
-    """How many slots name each expert. bincount would sync with the host."""
-    if is_dtensor(expert_indices):  # every rank needs the counts of all
-        expert_indices = expert_indices.full_tensor()  # type: ignore[attr-defined]
-    slots = expert_indices.flatten().long()
-    try:
-        return slots.new_zeros(experts).scatter_add(0, slots, torch.ones_like(slots))
-    except RuntimeError as error:
-        if "out of bounds" not in str(error):
-            raise
-        raise ValueError(f"count_slots: expert_indices is out of range, expected expert numbers: {error}") from None
 
 
 def run_experts(

@@ -6,6 +6,7 @@ keys. So each batch row goes in as TND, cut down to the queries that see a key. 
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,13 +14,13 @@ from torch import Tensor
 
 from hmops.kernels.cann.limits import HALVES, at_most, one_of
 from hmops.kernels.cann.operands import dense
-from hmops.kernels.cann.vendor import VendorOp, chip
+from hmops.kernels.cann.vendor import VendorOp
 from hmops.kernels.interface import Kernel, Spec
 from hmops.reference.dsa_backward import backward_from
 from hmops.reference.grouped_matmul import group_ends
 
-_LSE = VendorOp("npu_dense_lightning_indexer_softmax_lse")
-_KL = VendorOp("npu_dense_lightning_indexer_grad_kl_loss")
+_LSE = VendorOp("npu_dense_lightning_indexer_softmax_lse", listed=True)
+_KL = VendorOp("npu_dense_lightning_indexer_grad_kl_loss", listed=True)
 _MAX_DOCUMENTS = 256
 _MAX_KEYS = 128 * 1024
 _CAUSAL_FROM_THE_END = 3
@@ -130,8 +131,7 @@ def _kl(query: Tensor, key: Tensor, scale: float, keep_gradients: bool, out: Any
 def _indexer_limits(op: VendorOp, index_query: Spec, index_key: Spec) -> str | None:
     """The vendor limits each document's keys. We cannot see the lengths here, so we limit the row's."""
     return (
-        one_of("a chip", chip(), "A2", "A3")
-        or op.missing()
+        op.missing()
         or one_of("index_query", index_query.dtype, *HALVES)
         or one_of("Hi", index_query.shape[2], 8, 16, 32, 64)
         or one_of("Di", index_query.shape[3], 128)
@@ -150,8 +150,15 @@ def _kl_declines(index_query: Spec, index_key: Spec, query: Spec, key: Spec, que
     )
 
 
+def _many_short_rows(index_query: Spec, index_key: Spec) -> str | None:
+    """Up to 1024 by 1024, a row's products should take less time than launching the vendor's call and its copies."""
+    rows, queries = index_query.shape[:2]
+    is_short = queries * index_key.shape[1] <= 1024**2
+    return f"it would make a call for each of {rows} short batch rows" if rows >= 4 and is_short else None
+
+
 KERNELS = {
-    "dsa_dense_indexer_lse": Kernel(_lse, lambda index_query, index_key: _indexer_limits(_LSE, index_query, index_key)),
-    "dsa_dense_indexer_kl_loss": Kernel(_kl, _kl_declines),
-    "dsa_dense_indexer_kl_loss_backward": Kernel(backward_from(_kl), _kl_declines),
+    "dsa_dense_indexer_lse": Kernel(_lse, partial(_indexer_limits, _LSE), defers=_many_short_rows),
+    "dsa_dense_indexer_kl_loss": Kernel(_kl, _kl_declines, defers=_many_short_rows),
+    "dsa_dense_indexer_kl_loss_backward": Kernel(backward_from(_kl), _kl_declines, defers=_many_short_rows),
 }

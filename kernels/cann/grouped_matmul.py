@@ -35,13 +35,16 @@ def _column_major(matrix: Tensor) -> Tensor:
 def _matmul(x: Tensor, weight: Tensor, bias: Tensor | None, group_list: Tensor, group_list_type: int) -> Tensor:
     rows = len(x)
     ends = group_ends(group_list, group_list_type, rows)
-    covers_all_rows = ends.is_cpu and int(ends[-1]) == rows
+    covered = int(ends[-1]) if ends.is_cpu else None
     ends = upload(ends, x.device)
     weight = _column_major(weight) if weight.mT.is_contiguous() else _row_major(weight)
     biases = None if bias is None else [dense(bias, torch.float16 if x.dtype == torch.float16 else torch.float32)]
     (y,) = _MATMUL([_row_major(x)], [weight], bias=biases, group_list=ends, split_item=3, group_type=0)
-    if not covers_all_rows:  # the vendor leaves the others uninitialised
+    # The vendor leaves the rows past the last group uninitialised.
+    if covered is None:
         y.masked_fill_(torch.arange(rows, device=x.device).unsqueeze(-1) >= ends[-1], 0)
+    elif covered < rows:
+        y[covered:].zero_()
     return y
 
 
@@ -72,6 +75,12 @@ def _matmul_declines(x: Spec, weight: Spec, group_list: Spec) -> str | None:
     return _MATMUL.missing() or _size_limits(group_list, weight, "K", x.shape[1])
 
 
+def _matmul_defers(x: Spec, group_list: Spec) -> str | None:
+    """So short a product costs little more than writing it, and the pass that zeroes rows triples that traffic."""
+    is_on_host = group_list.device is not None and group_list.device.type == "cpu"
+    return None if is_on_host or x.shape[1] > 128 else "it would pass over the whole output of a short product again"
+
+
 def _outer_declines(x: Spec, weight: Spec, group_list: Spec) -> str | None:
     return _MATMUL.missing() or _size_limits(group_list, weight, "M", x.shape[0])
 
@@ -81,7 +90,7 @@ def _accumulate_declines(x: Spec, weight: Spec, group_list: Spec) -> str | None:
 
 
 KERNELS = {
-    "grouped_matmul": Kernel(_matmul, _matmul_declines),
+    "grouped_matmul": Kernel(_matmul, _matmul_declines, defers=_matmul_defers),
     "grouped_matmul_outer": Kernel(_outer, _outer_declines),
     "grouped_matmul_accumulate_": Kernel(_accumulate, _accumulate_declines),
 }

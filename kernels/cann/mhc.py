@@ -1,6 +1,7 @@
-"""mHC: torch_npu's ops on the 950, and omni's on A2 and A3. The two take the same arguments, with a batch axis."""
+"""mHC: torch_npu's ops, or omni's on A2 and A3. The two take the same arguments, with a batch axis."""
 
-from typing import NamedTuple
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,35 +14,37 @@ from hmops.kernels.interface import Kernel, Spec
 _STREAMS = (4, 6, 8)
 
 
-class _Ops(NamedTuple):
-    pre: VendorOp
-    pre_backward: VendorOp
-    sinkhorn: VendorOp
-    sinkhorn_backward: VendorOp
-    post: VendorOp
-    post_backward: VendorOp
+class _Sources:
+    """Ops that work together, from torch_npu or from omni. omni comes first, for it takes more shapes."""
+
+    def __init__(self, *names: tuple[str, str]) -> None:
+        self.own = [VendorOp(own, listed=True) for own, _ in names]
+        self.omni = [VendorOp(omni, OMNI) for _, omni in names]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        (op,) = self.ops()
+        return op(*args, **kwargs)
+
+    def ops(self) -> list[VendorOp]:
+        """This never changes in a process: the two differ in their limits, so a planned call must not switch."""
+        has_omni = chip() != "950" and all(op.is_bound() for op in self.omni)
+        return self.omni if has_omni else self.own
+
+    def missing(self) -> str | None:
+        reason = _missing(ops := self.ops())
+        return f"{reason}, or else {_missing(self.omni)}" if reason and ops is self.own and chip() != "950" else reason
 
 
-_TORCH_NPU_OPS = _Ops(
-    VendorOp("npu_mhc_pre"),
-    VendorOp("npu_mhc_pre_backward"),
-    VendorOp("npu_mhc_sinkhorn"),
-    VendorOp("npu_mhc_sinkhorn_backward"),
-    VendorOp("npu_mhc_post"),
-    VendorOp("npu_mhc_post_backward"),
-)
-_OMNI_OPS = _Ops(
-    VendorOp("npu_manifold_constrained_hyper_connection_pre", OMNI),
-    VendorOp("npu_manifold_constrained_hyper_connection_pre_grad", OMNI),
-    VendorOp("npu_sinkhorn", OMNI),
-    VendorOp("npu_sinkhorn_grad", OMNI),
-    VendorOp("npu_ai_infra_manifold_constrained_hyper_connection_post", OMNI),
-    VendorOp("npu_ai_infra_mhc_post_grad", OMNI),
-)
+def _missing(ops: list[VendorOp]) -> str | None:
+    return next(filter(None, map(VendorOp.missing, ops)), None)
 
 
-def _ops() -> _Ops:
-    return _TORCH_NPU_OPS if chip() == "950" else _OMNI_OPS
+_PRE = _Sources(("npu_mhc_pre", "npu_manifold_constrained_hyper_connection_pre"))
+_PRE_BACKWARD = _Sources(("npu_mhc_pre_backward", "npu_manifold_constrained_hyper_connection_pre_grad"))
+_SINKHORN = _Sources(("npu_mhc_sinkhorn", "npu_sinkhorn"))
+_SINKHORN_BOTH_WAYS = _Sources(("npu_mhc_sinkhorn", "npu_sinkhorn"), ("npu_mhc_sinkhorn_backward", "npu_sinkhorn_grad"))
+_POST = _Sources(("npu_mhc_post", "npu_ai_infra_manifold_constrained_hyper_connection_post"))
+_POST_BACKWARD = _Sources(("npu_mhc_post_backward", "npu_ai_infra_mhc_post_grad"))
 
 
 def _streams(x: Tensor, n: int) -> Tensor:
@@ -63,7 +66,7 @@ def _pre(
     norm_eps: float,
     hc_eps: float,
 ) -> tuple[Tensor, ...]:
-    y, h_post, res_logits, inv_rms, mix, _ = _ops().pre(
+    y, h_post, res_logits, inv_rms, mix, _ = _PRE(
         _streams(x, num_stream),
         *map(_float32, (phi, branch_alpha, branch_beta)),
         gamma=None if gamma is None else _float32(gamma).view(num_stream, -1),
@@ -93,7 +96,7 @@ def _pre_backward(
     # The vendor also wants both gates, which no backend's forward keeps.
     v = (mix[:, : 2 * n] * inv_rms.unsqueeze(-1)).unflatten(-1, (2, n))
     pre, post = (alpha[:2, None] * v + branch_beta[: 2 * n].unflatten(0, (2, n))).sigmoid().unbind(1)
-    d_x, d_phi, d_alpha, d_beta, d_gamma = _ops().pre_backward(
+    d_x, d_phi, d_alpha, d_beta, d_gamma = _PRE_BACKWARD(
         _streams(x, n),
         _float32(phi),
         alpha,
@@ -106,14 +109,14 @@ def _pre_backward(
 
 
 def _sinkhorn(h_res: Tensor, sinkhorn_iters: int, eps: float) -> Tensor:
-    return _ops().sinkhorn(_float32(h_res)[None], eps=eps, num_iters=sinkhorn_iters, out_flag=0)[0][0]
+    return _SINKHORN(_float32(h_res)[None], eps=eps, num_iters=sinkhorn_iters, out_flag=0)[0][0]
 
 
 def _sinkhorn_backward(d_y: Tensor, h_res: Tensor, sinkhorn_iters: int, eps: float) -> Tensor:
     """The vendor's backward reads every step, in a layout that follows its tiling, so its forward runs again."""
-    ops = _ops()
-    _, steps, sums = ops.sinkhorn(_float32(h_res)[None], eps=eps, num_iters=sinkhorn_iters, out_flag=1)
-    return ops.sinkhorn_backward(_float32(d_y)[None], steps, sums)[0]
+    forward, backward = _SINKHORN_BOTH_WAYS.ops()
+    _, steps, sums = forward(_float32(h_res)[None], eps=eps, num_iters=sinkhorn_iters, out_flag=1)
+    return backward(_float32(d_y)[None], steps, sums)[0]
 
 
 def _post_operands(x: Tensor, residual: Tensor, h_post: Tensor, h_res: Tensor, n: int) -> tuple[Tensor, ...]:
@@ -122,53 +125,47 @@ def _post_operands(x: Tensor, residual: Tensor, h_post: Tensor, h_res: Tensor, n
 
 
 def _post(x: Tensor, residual: Tensor, h_post: Tensor, h_res: Tensor, num_stream: int) -> Tensor:
-    return _ops().post(*_post_operands(x, residual, h_post, h_res, num_stream)).view(residual.shape)
+    return _POST(*_post_operands(x, residual, h_post, h_res, num_stream)).view(residual.shape)
 
 
 def _post_backward(
     d_y: Tensor, x: Tensor, residual: Tensor, h_post: Tensor, h_res: Tensor, num_stream: int
 ) -> tuple[Tensor, ...]:
     operands = _post_operands(x, residual, h_post, h_res, num_stream)
-    d_residual, d_h_res, d_x, d_h_post = _ops().post_backward(_streams(d_y, num_stream), *operands)
+    d_residual, d_h_res, d_x, d_h_post = _POST_BACKWARD(_streams(d_y, num_stream), *operands)
     return d_x[0], d_residual.view(residual.shape), d_h_post[0], d_h_res[0]
 
 
-def _stream_limits(op: VendorOp, streams: Spec, n: int) -> str | None:
-    reason = op.missing() or one_of("x", streams.dtype, *HALVES) or one_of("n", n, *_STREAMS)
-    if reason or op.package != OMNI:
+def _stream_limits(sources: _Sources, streams: Spec, n: int, step_on_950: int | None = None) -> str | None:
+    """Only the projection limits D on the 950."""
+    if reason := sources.missing() or one_of("x", streams.dtype, *HALVES):
         return reason
-    return multiple_of("D", streams.shape[1] // n, 16) or at_most("n·D", streams.shape[1], 65535)
-
-
-def _projection_limits(op: VendorOp, x: Spec, n: int, step_on_950: int) -> str | None:
-    reason = _stream_limits(op, x, n)
-    if reason or op.package == OMNI:
+    width = streams.shape[1] // n
+    if sources.ops() is sources.omni:
+        return one_of("n", n, *_STREAMS) or multiple_of("D", width, 16) or at_most("n·D", n * width, 65535)
+    if chip() != "950":
+        return one_of("n", n, 4) or multiple_of("D", width, 128) or at_most("D", width, 100000)
+    if (reason := one_of("n", n, *_STREAMS)) or step_on_950 is None:
         return reason
-    return multiple_of("D", x.shape[1] // n, step_on_950) or at_most("D", x.shape[1] // n, 16384)
+    return multiple_of("D", width, step_on_950) or at_most("D", width, 16384)
 
 
-def _sinkhorn_declines(h_res: Spec, sinkhorn_iters: int) -> str | None:
+def _sinkhorn_limits(sources: _Sources, h_res: Spec, sinkhorn_iters: int) -> str | None:
     return (
-        _ops().sinkhorn.missing()
+        sources.missing()
         or one_of("n", h_res.shape[-1], *_STREAMS)
         or at_most("sinkhorn_iters", sinkhorn_iters, 100)
         or at_most("tokens", h_res.shape[0], 65536)
     )
 
 
-def _sinkhorn_backward_declines(h_res: Spec, sinkhorn_iters: int) -> str | None:
-    return _ops().sinkhorn_backward.missing() or _sinkhorn_declines(h_res, sinkhorn_iters)
-
-
 KERNELS = {
-    "mhc_pre": Kernel(_pre, lambda x, num_stream: _projection_limits(_ops().pre, x, num_stream, 16)),
-    "mhc_pre_backward": Kernel(
-        _pre_backward, lambda x, num_stream: _projection_limits(_ops().pre_backward, x, num_stream, 64)
-    ),
-    "sinkhorn": Kernel(_sinkhorn, _sinkhorn_declines),
-    "sinkhorn_backward": Kernel(_sinkhorn_backward, _sinkhorn_backward_declines),
-    "mhc_post": Kernel(_post, lambda residual, num_stream: _stream_limits(_ops().post, residual, num_stream)),
+    "mhc_pre": Kernel(_pre, lambda x, num_stream: _stream_limits(_PRE, x, num_stream, 16)),
+    "mhc_pre_backward": Kernel(_pre_backward, lambda x, num_stream: _stream_limits(_PRE_BACKWARD, x, num_stream, 64)),
+    "sinkhorn": Kernel(_sinkhorn, partial(_sinkhorn_limits, _SINKHORN)),
+    "sinkhorn_backward": Kernel(_sinkhorn_backward, partial(_sinkhorn_limits, _SINKHORN_BOTH_WAYS)),
+    "mhc_post": Kernel(_post, lambda residual, num_stream: _stream_limits(_POST, residual, num_stream)),
     "mhc_post_backward": Kernel(
-        _post_backward, lambda residual, num_stream: _stream_limits(_ops().post_backward, residual, num_stream)
+        _post_backward, lambda residual, num_stream: _stream_limits(_POST_BACKWARD, residual, num_stream)
     ),
 }

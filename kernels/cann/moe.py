@@ -1,6 +1,7 @@
 """Token permutation and SwiGLU."""
 
 import math
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -83,11 +84,15 @@ def _swiglu_limits(op: VendorOp, x: Spec, limit: float | None) -> str | None:
     return op.missing() or (None if exact else f"needs a limit that x's dtype holds exactly, not {limit}")
 
 
+def _has_a_limit(limit: float | None) -> str | None:
+    return None if limit is None else "it would apply the limit in passes of its own"
+
+
 KERNELS = {
     "moe_token_permute": Kernel(_permute, lambda indices: _slot_limits(_PERMUTE, indices)),
     "moe_token_permute_backward": Kernel(_permute_backward, lambda indices: _slot_limits(_PERMUTE_BACKWARD, indices)),
     "moe_token_unpermute": Kernel(_unpermute, lambda probs: _slot_limits(_UNPERMUTE, probs)),
     "moe_token_unpermute_backward": Kernel(_unpermute_backward, lambda probs: _slot_limits(_UNPERMUTE_BACKWARD, probs)),
-    "swiglu": Kernel(_swiglu, lambda x, limit: _swiglu_limits(_SWIGLU, x, limit)),
-    "swiglu_backward": Kernel(_swiglu_backward, lambda x, limit: _swiglu_limits(_SWIGLU_BACKWARD, x, limit)),
+    "swiglu": Kernel(_swiglu, partial(_swiglu_limits, _SWIGLU), defers=_has_a_limit),
+    "swiglu_backward": Kernel(_swiglu_backward, partial(_swiglu_limits, _SWIGLU_BACKWARD), defers=_has_a_limit),
 }

@@ -1,13 +1,19 @@
-"""What is installed: torch_npu, the chip that it drives, and omni's extra ops."""
+"""What is installed: torch_npu, the chip that it drives, CANN's kernels for that chip, and omni's extra ops."""
 
 import functools
 import importlib
+import json
+import os
 import re
 from collections.abc import Callable
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
+
+from hmops.kernels.interface import Unusable
 
 DEVICE_TYPE = "npu"
 TORCH_NPU = "torch_npu"
@@ -15,6 +21,19 @@ OMNI = "omni_training_custom_ops"
 
 # A bare "Ascend910B" is the generation before A2, and "Ascend910_95" an early name of the 950.
 _CHIPS = {"A2": r"Ascend910B\d", "A3": r"Ascend910_93", "950": r"Ascend950|Ascend910_95"}
+_KERNEL_FOLDERS = {"A2": "ascend910b", "A3": "ascend910_93", "950": "ascend950"}
+
+# How torch_npu and CANN say that an op is absent. Each is raised before anything is launched.
+_ABSENT = re.compile(
+    r"aclnn\w+ not in \S+\.so"
+    r"|requires CANN >= [\d.]*\d"
+    r"|socVersion \[\w+\] does not support opType \[\w+\]"
+    r"|Op \w+ does not has any binary"
+    r"|Op \w+ not support soc version \w+"
+)
+_FROM_THE_QUEUE = "The Inner error is reported as above"  # an earlier op's error, after which nothing more can run
+
+found_absent: dict[str, str] = {}
 
 
 @functools.cache
@@ -33,7 +52,20 @@ def unavailable(device: torch.device) -> str | None:
         return f"runs on {DEVICE_TYPE} tensors, not {device.type}"
     if isinstance(reason := load(TORCH_NPU), str):
         return reason
-    return None if chip() in _CHIPS else f"needs an Ascend A2, A3 or 950, not {chip()}"
+    return launch_failure(device) if chip() in _CHIPS else f"needs an Ascend A2, A3 or 950, not {chip()}"
+
+
+@functools.cache
+def launch_failure(device: torch.device) -> str | None:
+    """Runs a kernel that every CANN has, and waits for it. torch_npu imports well without CANN's kernel package."""
+    try:
+        with _disable_current_modes():  # `explain` may ask from among fake tensors
+            importlib.import_module(TORCH_NPU).npu_swiglu(torch.zeros(1, 32, dtype=torch.float32, device=device)).cpu()
+    except torch.OutOfMemoryError:
+        raise  # that may pass, so it must not be remembered
+    except (RuntimeError, AttributeError) as error:
+        return f"cannot launch a kernel ({type(error).__name__}: {' '.join(str(error).split())[:300]})"
+    return None
 
 
 def chip() -> str:
@@ -42,19 +74,55 @@ def chip() -> str:
     return next((generation for generation, pattern in _CHIPS.items() if re.match(pattern, name)), name)
 
 
-class VendorOp:
-    """A vendor's op, looked up when it is used. omni registers its own under `torch.ops.custom`."""
+@functools.cache
+def listed_kernels() -> frozenset[str] | None:
+    """What CANN's ops_transformer package and any custom ones hold for this chip, in lower case. None if unknown."""
+    root = Path(os.environ.get("ASCEND_OPP_PATH", ""))
+    folder, index = f"op_impl/ai_core/tbe/kernel/config/{_KERNEL_FOLDERS[chip()]}", "binary_info_config.json"
+    custom = [*root.glob("vendors/*"), *filter(None, os.environ.get("ASCEND_CUSTOM_OPP_PATH", "").split(":"))]
+    paths = [root / "built-in" / folder / "ops_transformer" / index]
+    paths += [path for package in custom for path in Path(package, folder).rglob(index)]
+    try:
+        return frozenset(name.lower() for path in paths for name in json.loads(path.read_bytes()))
+    except (OSError, ValueError):
+        return None
 
-    def __init__(self, name: str, package: str = TORCH_NPU) -> None:
-        self.name, self.package = name, package
+
+class VendorOp:
+    """A vendor's op, looked up when it is used. omni registers its own under `torch.ops.custom`.
+
+    `listed` is for an op that CANN has for some chips only, and has it sought in CANN's list of kernels. Trying it
+    is not enough: under TASK_QUEUE_ENABLE=2 a missing kernel fails in torch_npu's queue, which ends the process.
+    """
+
+    def __init__(self, name: str, package: str = TORCH_NPU, listed: bool = False) -> None:
+        self.name, self.package, self.listed = name, package, listed
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._find()(*args, **kwargs)  # type: ignore[misc]
+        if self.name in found_absent:  # for a call that was planned before that was known
+            raise Unusable(found_absent[self.name])
+        try:
+            return self._find()(*args, **kwargs)  # type: ignore[misc]
+        except RuntimeError as error:
+            complaint = _ABSENT.search(str(error))
+            if not complaint or _FROM_THE_QUEUE in str(error):
+                raise
+            found_absent[self.name] = f"needs {self.name}, which the installed CANN lacks ({complaint[0]})"
+            raise Unusable(found_absent[self.name]) from error
+
+    def is_bound(self) -> bool:
+        """Whether the package has it, whatever CANN has."""
+        return not isinstance(load(self.package), str) and self._find() is not None
 
     def missing(self) -> str | None:
         if isinstance(reason := load(self.package), str):
             return reason
-        return None if self._find() else f"needs {self.name}, which the installed {self.package} lacks"
+        if not self._find():
+            return f"needs {self.name}, which the installed {self.package} lacks"
+        kernels = listed_kernels() if self.listed else None
+        if kernels is not None and self.name.removeprefix("npu_").replace("_", "") not in kernels:
+            return f"needs {self.name}, which the installed CANN lacks for the {chip()}"
+        return found_absent.get(self.name)
 
     def _find(self) -> Callable[..., Any] | None:
         return getattr(torch.ops.custom if self.package == OMNI else load(self.package), self.name, None)

@@ -1,10 +1,12 @@
 """Calls that between them reach every binding."""
 
+from unittest import mock
+
 import torch
 
 import hmops
 from hmops.cli.check_cases import CASES
-from hmops.core import observers
+from hmops.core import backends, choice, observers
 from hmops.testing._catalogue import RECORDS
 from hmops.testing._flat import gradients
 
@@ -23,8 +25,10 @@ def primitive_calls(record, backend="cann", dtype=torch.float16):
             gradients(outputs, operands, [torch.randn_like(out) if out.requires_grad else None for out in outputs])
         except hmops.BackendError:
             pass
-    return [call for call in calls if call.backend == backend]
+    return [call for call in calls if backend in ("auto", call.backend)]
 
 
 def every_call():
-    return [call for record in NAMED.values() for call in primitive_calls(record)]
+    """The reference fills in for what cann declines, so that the rest of a record is still reached."""
+    with mock.patch.dict(backends.ORDER, cpu=("cann",)), mock.patch.object(choice, "warn_once"):
+        return [call for record in NAMED.values() for call in primitive_calls(record, "auto") if call.backend == "cann"]

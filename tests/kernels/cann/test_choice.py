@@ -75,17 +75,26 @@ def test_each_chip_uses_the_ops_that_it_has():
         return set(names), primitives
 
     own = set(torch_npu_ops("A2"))
-    mhc, dsa = ({name for name in own if family in name} for family in ("mhc", "indexer"))
-    assert reached("A3", omni=False)[0] == own - mhc
-    assert reached("950", omni=True)[0] == own - dsa
+    mhc, sinkhorn = ({name for name in own if family in name} for family in ("mhc", "sinkhorn"))
+    assert reached("A3", omni=False)[0] == own - sinkhorn
+    assert reached("950", omni=True)[0] == own
     assert reached("A2", omni=True) == ((own - mhc) | set(omni_ops()), set(cann.kernels()))
 
 
-@pytest.mark.parametrize("lacking", [*torch_npu_ops("A2"), *omni_ops()])
+@pytest.mark.parametrize("lacking", torch_npu_ops("950"))
 def test_an_op_that_the_installed_version_lacks_is_a_reason_to_decline(lacking):
-    chip = "950" if lacking.startswith("npu_mhc") else "A2"
-    with installed(chip, omni=True, adapt=lambda name, op: None if name == lacking else op):
-        assert f"needs {lacking}, which the installed" in _reasons()
+    with installed("950", adapt=lambda name, op: None if name == lacking else op):
+        assert f"needs {lacking}, which the installed torch_npu lacks" in _reasons()
+
+
+@pytest.mark.parametrize("lacking", omni_ops())
+def test_torch_npu_stands_in_for_an_op_that_omni_lacks(lacking):
+    with installed("A2", omni=True, adapt=lambda name, op: None if name == lacking else op) as names:
+        if "sinkhorn" in lacking:
+            assert f"CANN lacks for the A2, or else needs {lacking}, which the installed omni" in _reasons()
+        else:
+            every_call()
+            assert len({name for name in names if name.startswith("npu_mhc")}) == 1
 
 
 def _reasons():

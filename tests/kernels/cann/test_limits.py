@@ -123,7 +123,17 @@ def test_what_is_not_limited():
     assert reasons("950", post, width=20001) == reasons("950", permute, top_k=513) == [None, None]
 
 
-def test_ops_that_a_chip_lacks():
-    assert reasons("950", loss) == ["needs a chip in A2, A3, not 950"] * 2
-    for call in (pre, sinkhorn, post):
-        assert reasons("A2", call, omni=False) == ["needs omni_training_custom_ops, which is not installed"] * 2
+@pytest.mark.parametrize("call", [pre, post])
+def test_mhc_on_a2_and_a3_without_omni(call):
+    assert reasons("A2", call, False, width=128) == reasons("A3", call, False, width=99968) == [None, None]
+    assert reasons("A2", call, False, width=128, n=6) == ["needs n = 4, not 6"] * 2
+    assert reasons("A3", call, False, width=192) == ["needs D a multiple of 128, not 192"] * 2
+    assert reasons("A3", call, False, width=100096) == ["needs D up to 100000, not 100096"] * 2
+
+
+def test_what_cann_has_for_a_chip_is_used():
+    assert reasons("950", loss) == [None, None]
+    neither = (
+        "needs npu_mhc_sinkhorn, which the installed CANN lacks for the A2, or else needs omni_training_custom_ops"
+    )
+    assert reasons("A2", sinkhorn, omni=False) == [f"{neither}, which is not installed"] * 2

@@ -5,10 +5,15 @@ what the vendor refuses, and put NaN where it leaves memory unwritten. They are 
 contiguous, which some of the vendor's kernels require and the others would pay a copy for.
 """
 
+import atexit
 import functools
+import json
+import os
 import sys
+import tempfile
 from contextlib import ExitStack, contextmanager
 from importlib.machinery import ModuleSpec
+from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from unittest import mock
 
@@ -22,6 +27,7 @@ from tests.kernels.cann.doubles.mhc import Mhc, omni_ops
 from tests.kernels.cann.doubles.moe import Moe
 
 DEVICE_NAMES = {"A2": "Ascend910B2", "A3": "Ascend910_9391", "950": "Ascend950PR_9599"}
+SOC_VERSIONS = {"A2": "ascend910b", "A3": "ascend910_93", "950": "ascend950"}
 
 
 def torch_npu_ops(chip):
@@ -29,9 +35,34 @@ def torch_npu_ops(chip):
     return {name: getattr(family, name) for family in families for name in dir(family) if name.startswith("npu_")}
 
 
+def documented_kernels(chip):
+    """Those that CANN's sources have for the chip, of the ops that only some chips have."""
+    everywhere = "MhcPre", "MhcPreBackward", "MhcPost", "MhcPostBackward"
+    everywhere += "DenseLightningIndexerSoftmaxLse", "DenseLightningIndexerGradKLLoss"
+    return everywhere + (("MhcSinkhorn", "MhcSinkhornBackward") if chip == "950" else ())
+
+
+def write_kernel_list(package_folder, chip, kernels, subfolder=""):
+    folder = Path(package_folder, "op_impl/ai_core/tbe/kernel/config", SOC_VERSIONS[chip], subfolder)
+    folder.mkdir(parents=True)
+    (folder / "binary_info_config.json").write_text(json.dumps({name: {"binaryList": []} for name in kernels}))
+
+
+@functools.cache
+def _cann_folder():
+    folder = tempfile.TemporaryDirectory()
+    atexit.register(folder.cleanup)
+    for chip in SOC_VERSIONS:
+        write_kernel_list(Path(folder.name, "built-in"), chip, documented_kernels(chip), "ops_transformer")
+    return folder.name
+
+
 @contextmanager
-def installed(chip, omni=False, device="cpu", adapt=lambda name, op: op):
-    """Tensors on `device` count as the NPU's. `adapt` may replace each op, or remove it with None. Yields the calls."""
+def installed(chip, omni=False, device="cpu", adapt=lambda name, op: op, probed=False):
+    """Tensors on `device` count as the NPU's. `adapt` may replace each op, or remove it with None. Yields the calls.
+
+    Unless `probed`, the backend is spared its trial launch, which would show among the calls.
+    """
     calls = []
 
     def logged(name, op, *args, **kwargs):
@@ -49,6 +80,9 @@ def installed(chip, omni=False, device="cpu", adapt=lambda name, op: op):
         custom = SimpleNamespace(**exported(omni_ops()) if omni else {})
         stack.enter_context(mock.patch.object(torch.ops, "custom", custom))
         stack.enter_context(mock.patch.object(vendor, "DEVICE_TYPE", device))
+        stack.enter_context(mock.patch.dict(os.environ, ASCEND_OPP_PATH=_cann_folder(), ASCEND_CUSTOM_OPP_PATH=""))
+        if not probed:
+            stack.enter_context(mock.patch.object(vendor, "launch_failure", mock.Mock(return_value=None)))
         yield calls
 
 
@@ -69,5 +103,7 @@ def package(name, present=True, **attributes):
 
 
 def forget_installation():
-    vendor.load.cache_clear()
+    for finding in (vendor.load, vendor.launch_failure, vendor.listed_kernels):
+        finding.cache_clear()
+    vendor.found_absent.clear()
     forget_plans()

@@ -33,7 +33,6 @@ def index_scores(query_index, key_index, weights, hidden):
 class Indexer(Family):
     def check_indexer(self, query_index, key_index, weights):
         tokens, heads = query_index.shape[:2]
-        require(self.chip in ("A2", "A3"), "an A2 or A3")
         require(heads in (8, 16, 32, 64), "8, 16, 32 or 64 indexer heads")
         expect("query_index", query_index, (tokens, heads, 128), *HALVES)
         expect("key_index", key_index, (len(key_index), 1, 128), query_index.dtype)

@@ -11,10 +11,13 @@ PADDED = 8  # Sinkhorn's saved rows
 
 class Mhc(Family):
     def check_streams(self, n):
-        require(self.chip == "950", "a 950")
+        require(self.chip == "950", "a 950 for Sinkhorn")
         require(n in (4, 6, 8), "n in 4, 6, 8")
 
     def check_width(self, n, width, step_on_950=None):
+        if self.chip != "950":
+            require(n == 4 and width % 128 == 0 and width <= 100000, "n = 4, and an aligned D up to 100000")
+            return
         self.check_streams(n)
         require(step_on_950 is None or (width % step_on_950 == 0 and width <= 16384), "an aligned D up to 16384")
 

@@ -1,0 +1,62 @@
+"""Counting the slots that name each expert, with no host sync."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hmops.core.checks import is_dtensor
+
+_MOST_IN_INT32 = 2**31 - 1
+
+
+def count_slots(expert_indices: Tensor, experts: int) -> Tensor:
+    """How many slots name each expert, as int64. An index out of range raises, except on an NPU: see `spoil_strays`."""
+    if is_dtensor(expert_indices):  # every rank needs the counts of all
+        expert_indices = expert_indices.full_tensor()  # type: ignore[attr-defined]
+    return torch.ops.hmops._count_slots(expert_indices.flatten().long(), experts)
+
+
+def spoil_strays(routing_weights: Tensor, expert_indices: Tensor, experts: int) -> Tensor:
+    """On an NPU, NaN for the weight of each slot whose index is out of range. Raising there would cost a host sync."""
+    if expert_indices.device.type != "npu":
+        return routing_weights
+    return routing_weights.masked_fill(expert_indices.clamp(0, experts - 1) != expert_indices, torch.nan)
+
+
+def count_in_int32(slots: Tensor, experts: int) -> Tensor:
+    """Ascend scatters int64 on its slow AI CPU, and int32 on the AI Core, where we cannot count on a bounds check.
+
+    A stray index counts for the nearest expert, beside which it also sorts, so that no other slot changes its group.
+    """
+    parts = slots.clamp(0, experts - 1).split(_MOST_IN_INT32, -1)
+    first, *others = (_scatter_ones(part, experts, torch.int32).long() for part in parts)
+    return sum(others, first)
+
+
+def _scatter_ones(slots: Tensor, experts: int, dtype: torch.dtype) -> Tensor:
+    counts = slots.new_zeros(*slots.shape[:-1], experts, dtype=dtype)
+    return counts.scatter_add_(-1, slots, torch.ones_like(slots, dtype=dtype))
+
+
+def _count(slots: Tensor, experts: int) -> Tensor:
+    if slots.device.type == "npu":
+        return count_in_int32(slots, experts)
+    try:
+        return _scatter_ones(slots, experts, torch.int64)
+    except RuntimeError as error:
+        if "out of bounds" not in str(error):
+            raise
+        raise ValueError(f"count_slots: expert_indices is out of range, expected expert numbers: {error}") from None
+
+
+def _count_samples(info: Any, in_dims: tuple[int, None], slots: Tensor, experts: int) -> tuple[Tensor, int]:
+    return torch.ops.hmops._count_slots(slots.movedim(in_dims[0], 0), experts), 0
+
+
+# An op of its own, so that compiled code raises the same error.
+_library = torch.library.Library("hmops", "FRAGMENT")
+_library.define("_count_slots(Tensor slots, SymInt experts) -> Tensor")
+_library.impl("_count_slots", _count, "CompositeExplicitAutograd")
+torch.library.register_fake("hmops::_count_slots", lambda slots, experts: slots.new_empty(*slots.shape[:-1], experts))
+torch.library.register_vmap("hmops::_count_slots", _count_samples)
