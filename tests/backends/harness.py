@@ -2,7 +2,6 @@
 
 from contextlib import contextmanager
 
-import pytest
 import torch
 
 import hmops
@@ -10,6 +9,10 @@ from hmops.testing import compare_backends
 from hmops.testing._backends import poisoned_memory
 from hmops.testing._catalogue import Draw
 from hmops.testing._flat import FlatCall, gradients, map_tensors
+
+
+class RightlyDeclined(Exception):
+    """Ends a test, which passes: all that is asked of this target is that it declines the call."""
 
 
 class Harness:
@@ -27,11 +30,10 @@ class Harness:
     def place(self, value):
         return map_tensors(lambda tensor: _with_strides(tensor, self.target.device), value)
 
-    def declined(self, reason):
-        *_, why = reason.partition(f": the forced backend {self.target.backend!r} ")
-        assert self.target.limited, reason
-        assert len(why.split()) >= 2, f"no reason is given: {reason}"
-        pytest.skip(reason)
+    def confirm_decline(self, message):
+        primitive, _, reason = message.partition(f": the forced backend {self.target.backend!r} ")
+        assert self.target.limited, message
+        assert self.target.may_decline(primitive, reason), f"it should have served this call: {message}"
 
     @contextmanager
     def forced(self):
@@ -39,7 +41,8 @@ class Harness:
             with hmops.backend(self.target.backend), poisoned_memory():
                 yield
         except hmops.BackendError as error:
-            self.declined(str(error))
+            self.confirm_decline(str(error))
+            raise RightlyDeclined from error
 
     def check(self, op, *args, cotangents=None, **kwargs):
         """Forward and backward against the float64 reference, with no input changed and no memory left unwritten."""
@@ -50,7 +53,7 @@ class Harness:
             raise comparison.exception
         assert not comparison.failed, str(comparison)
         if comparison.declined is not None:
-            self.declined(comparison.declined)
+            self.confirm_decline(comparison.declined)
 
     def forward(self, op, *args, **kwargs):
         with self.forced(), torch.no_grad():

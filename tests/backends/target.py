@@ -15,5 +15,10 @@ class Target:
     dtypes: tuple[torch.dtype, ...] = (torch.float32, torch.bfloat16, torch.float16)
     setup: Callable[[], AbstractContextManager] = nullcontext  # entered around each test
     skip: str | None = None  # why this machine cannot run it
-    limited: bool = False  # whether it may decline a valid call
+    may_decline: Callable[[str, str], bool] | None = None  # whether a primitive is rightly declined for that reason
+    only: str = ""  # a regular expression for the ids of the tests that it runs
     slow: bool = False  # an interpreter: keep the shapes small
+
+    @property
+    def limited(self):
+        return self.may_decline is not None

@@ -22,8 +22,6 @@ def _no_vmap_fallback():
 @pytest.fixture(params=WHOLE_BACKENDS.values(), ids=lambda target: target.id)
 def device(request):
     target = request.param
-    if target.skip:
-        pytest.skip(target.skip)
     with target.setup(), hmops.backend(target.backend):
         yield target.device
 

@@ -1,16 +1,33 @@
+from contextlib import contextmanager
 from functools import partial
 
 import torch
 
 from tests.backends.target import Target
+from tests.kernels.cann import declines
 from tests.kernels.cann.doubles import installed
 
 _HAS_NPU = getattr(torch.accelerator.current_accelerator(check_available=True), "type", None) == "npu"
 
-# A2 and A3 have the same limits, so one of them goes without omni.
+
+@contextmanager
+def _doubles(chip, omni):
+    with installed(chip, omni), declines.confirmed_declines():
+        yield
+
+
+def on_each_chip(prefix, setup, **options):
+    """Only mHC is bound differently from one to the next. A2 and A3 are alike, so one of them goes without omni."""
+    target = partial(Target, backend="cann", may_decline=declines.is_expected, **options)
+    return [
+        target(f"{prefix}_A2_omni", setup=partial(setup, "A2", True)),
+        target(f"{prefix}_A3", setup=partial(setup, "A3", False), only="mhc|sinkhorn"),
+        target(f"{prefix}_950", setup=partial(setup, "950", False), only="mhc|sinkhorn"),
+    ]
+
+
 TARGETS = [
-    Target("cann_A2_omni", "cann", setup=partial(installed, "A2", omni=True), limited=True),
-    Target("cann_A3", "cann", setup=partial(installed, "A3"), limited=True),
-    Target("cann_950", "cann", setup=partial(installed, "950"), limited=True),
-    Target("cann_npu", "cann", "npu", skip=None if _HAS_NPU else "needs an Ascend NPU", limited=True),
+    *on_each_chip("cann", _doubles),
+    # What a real installation lacks cannot be foreseen, nor is it safe to try what is beyond its limits.
+    Target("cann_npu", "cann", "npu", skip=None if _HAS_NPU else "needs an Ascend NPU", may_decline=lambda *_: True),
 ]

@@ -1,0 +1,57 @@
+"""cann may decline a call only if the vendor would refuse it. The doubles, which state the limits anew, are the judge."""
+
+from contextlib import contextmanager
+from unittest import mock
+
+import torch
+
+from hmops.core.primitive import registry
+from hmops.kernels import cann
+from hmops.kernels.interface import Spec
+from tests.kernels.cann.doubles.refusals import Refused
+
+UNBOUND = ("mega_gate", "mega_gate_route", "mhc_head", "dsa_dense_attention_lse")
+_confirmed = set()
+
+
+def is_expected(primitive, reason):
+    return primitive in UNBOUND or (primitive, reason) in _confirmed
+
+
+@contextmanager
+def confirmed_declines():
+    """Each call that a binding declines is run on zeros anyway, and must be refused."""
+    kernels = {name: kernel._replace(declines=_confirming(name, kernel)) for name, kernel in cann.kernels().items()}
+    with mock.patch.object(cann, "kernels", lambda: kernels):
+        yield
+    _confirmed.clear()
+
+
+def _confirming(name, kernel):
+    primitive = registry[f"hmops::{name}"]
+
+    def declines(wanted, **call):
+        if reason := primitive.rule(kernel.declines)(call):
+            assert _is_refused(primitive, kernel, wanted, call), f"{name} {reason}, but the vendor would take the call"
+            _confirmed.add((name, reason))
+        return reason
+
+    return declines
+
+
+def _is_refused(primitive, kernel, wanted, call):
+    if call.get("limit") is not None:  # the binding's own limit: it clamps in x's dtype
+        return torch.tensor(call["limit"], dtype=call["x"].dtype).item() != torch.tensor(call["limit"]).item()
+    run, device = primitive.rule(kernel.run), call[primitive.anchor].device
+
+    def zeros(spec):
+        return torch.zeros(spec.shape, dtype=spec.dtype, device=device) if isinstance(spec, Spec) else spec
+
+    if any(call[name] is None for name in primitive.cotangents):
+        call = call | primitive.zero_cotangents(run, call)
+    values = {name: None if name.endswith("lengths") else zeros(spec) for name, spec in call.items()}
+    try:
+        run(values | {"out": primitive.Outputs(*map(zeros, wanted))})
+    except Refused:
+        return True
+    return False
