@@ -8,6 +8,7 @@ from torch import Tensor
 
 from hmops.reference.precision import wide
 from hmops.reference.stages import stage
+from hmops.reference.sums import long_matmul
 
 EPSILON = 1e-20
 # Below this softplus(z) is exp(z) even in float64, and exp(z / 2) is still there when exp(z) has underflowed.
@@ -155,4 +156,5 @@ def mega_gate_vjp(
 ) -> tuple[Tensor, Tensor]:
     d_z = logits_vjp(d_weights, d_kept, indices, kept, routed_scaling_factor, scoring_func, normalize, weight.shape[-2])
     d_z = stage("AddLogitsGrad", d_z if d_logits is None else d_z + d_logits)
-    return stage("HiddenGrad", d_z @ weight.to(d_z.dtype)), stage("WeightGrad", d_z.mT @ wide(hidden_states))
+    d_hidden = stage("HiddenGrad", d_z @ weight.to(d_z.dtype))
+    return d_hidden, stage("WeightGrad", long_matmul(d_z.mT, wide(hidden_states)))

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from hmops.reference.precision import wide, wide_dtype
 from hmops.reference.stages import stage
+from hmops.reference.sums import add_long_matmul_
 
 _LARGEST_TRIANGLE = 1024  # 8 MiB
 
@@ -59,4 +60,5 @@ def grouped_matmul_accumulate_(
 ) -> None:
     """Group type 2, added into `main_grad`."""
     for group, part in _groups(group_list, group_list_type, len(weight)):
-        stage("Contract", main_grad[group].addmm_(x[:, part].to(main_grad.dtype), weight[part].to(main_grad.dtype)))
+        left, right = x[:, part].to(main_grad.dtype), weight[part].to(main_grad.dtype)
+        stage("Contract", add_long_matmul_(main_grad[group], left, right))

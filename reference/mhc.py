@@ -5,6 +5,7 @@ from torch import Tensor
 
 from hmops.reference.precision import wide
 from hmops.reference.stages import stage
+from hmops.reference.sums import long_matmul
 
 
 def _sinkhorn_axes(sinkhorn_iters: int) -> list[int]:
@@ -136,11 +137,11 @@ def mhc_pre_vjp(
     d_x = d_mix @ _folded(phi, gamma, x.dtype) - through_rms + through_y
     d_x = stage("InputGrad", d_x if d_residual is None else d_x + d_residual)
 
-    d_folded = stage("ProjectGrad", d_mix.mT @ x)
+    d_folded = stage("ProjectGrad", long_matmul(d_mix.mT, x))
     d_phi = stage("PhiGrad", _folded(d_folded, gamma, x.dtype))
     d_gamma = None if gamma is None else stage("GammaGrad", (d_folded * phi.to(x.dtype)).sum(-2))
-    branches = (d_logits * v).split(_branch_sizes(branch_alpha, n), -1)
-    d_alpha = stage("AlphaGrad", torch.stack([branch.sum((-2, -1)) for branch in branches], -1))
+    branches = (d_logits * v).sum(-2).split(_branch_sizes(branch_alpha, n), -1)
+    d_alpha = stage("AlphaGrad", torch.stack([branch.sum(-1) for branch in branches], -1))
     return d_x, d_phi, d_alpha, stage("BetaGrad", d_logits.sum(-2)), d_gamma
 
 

@@ -1,5 +1,7 @@
 #include "gemm/row_products.h"
 
+#include "gemm/long_sums.h"
+
 namespace hmops {
 namespace {
 
@@ -71,10 +73,13 @@ template <class T>
 void mix_through_floats(const Mix& mix, RowList target) {
   alignas(64) float sums[kChunk];
   void* const partial = sums;
+  LongSums long_sums;
   for_pieces(0, std::max<Index>(mix.source_count, 1), kStreams, [&](Index i, Index count) {
     const Mix part{mix.sources + i, std::min(count, mix.source_count), mix.weights + i, 1, mix.column, mix.width};
+    long_sums.before_term(sums, mix.width);
     mix_into<1, T, float>(part, &partial, 0, i > 0 ? sums : nullptr);
   });
+  long_sums.finish(sums);
   narrow(sums, mix.width, {target.starts[0], target.dtype}, mix.column);
 }
 

@@ -75,7 +75,7 @@ Worker::Worker(const std::vector<Task>& tasks) {
   Index a_size = 0, sums_size = 0;
   for (const Task& task : tasks) {
     a_size = std::max(a_size, task.rows * packed_step(task.slice));
-    sums_size = std::max(sums_size, task.rows * round_up(task.columns, kWidestPanel));
+    sums_size = std::max(sums_size, task.sums_size());
   }
   a_ = Buffer<float>(a_size);
   sums_ = Buffer<float>(sums_size);
@@ -87,6 +87,8 @@ void Worker::run(const Task& task, const Task* next) {
   }
   for (Index k = 0; k == 0 || k < task.depth(); k += task.slice) {
     const bool is_last = k + task.slice >= task.depth();
+    // The last slice may go straight to c.
+    is_last ? long_sums_.finish(sums_) : long_sums_.before_term(sums_, task.sums_size());
     const Task* ahead = is_last ? next : &task;
     const Index k_ahead = is_last ? 0 : k + task.slice;
     run_slice(task, k, is_last, ahead ? ahead->a(k_ahead) : Matrix{}, ahead ? ahead->b(k_ahead) : Matrix{});

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "gemm/gemm.h"
+#include "gemm/long_sums.h"
 #include "gemm/pairs.h"
 
 namespace hmops {
@@ -27,6 +28,7 @@ struct Task {
   Index slice;
 
   Index depth() const { return product->a.columns; }
+  Index sums_size() const { return rows * round_up(columns, kWidestPanel); }
   // In vector operations. Packing and storing count as a few more rows and a little more depth.
   double cost() const { return double(rows + 8) * (depth() + 8) * ceil_div(columns, kLanes); }
 
@@ -48,6 +50,7 @@ class Worker {
   Rows<float> first_start(const Product& product, const Matrix& target, Index column, bool is_direct, Rows<float> sums);
 
   Buffer<float> a_, sums_;
+  LongSums long_sums_;
   alignas(64) float b_[kHasPairs ? kResidentPairs : kResident], bias_[kTaskColumns];
 };
 

@@ -3,6 +3,7 @@
 //
 //     d_x = d_mix·phi − through_rms·x·inv_rms + pre·d_y + d_residual        d_phi += d_mixᵀ·x
 #include "gemm/gemm.h"
+#include "gemm/long_sums.h"
 #include "mhc/mhc.h"
 
 namespace hmops {
@@ -224,10 +225,14 @@ void mhc_pre_backward(const DenseRows& d_y, const Tensor& d_h_post, const Tensor
     const Range own_chunks = share(chunks, worker % column_parts, column_parts);
     const bool sums_branches = worker % column_parts == 0;
     Block block(operands, layout);
+    const Chunked* partial = sums.d_phi ? &*sums.d_phi : nullptr;
+    std::vector<LongSums> long_sums(partial ? chunks : 0);
     for_pieces(own_tokens.begin, own_tokens.end, kBlock, [&](Index first, Index count) {
       block.begin(first, count, sums_branches ? sums.d_alpha.data() : nullptr, sums.d_beta.data());
       for (Index chunk = own_chunks.begin; chunk < own_chunks.end; ++chunk) {
-        block.finish(*layout, chunk, sums.d_phi ? &*sums.d_phi : nullptr, first == own_tokens.begin);
+        if (partial) long_sums[chunk].before_term((*partial)[chunk].data, rows * partial->step);
+        block.finish(*layout, chunk, partial, first == own_tokens.begin);
+        if (partial && first + count == own_tokens.end) long_sums[chunk].finish((*partial)[chunk].data);
       }
     });
   });
