@@ -15,6 +15,7 @@ from hmops.core.backends import AUTO, REFERENCE, BackendError
 from hmops.core.choice import choose, warn_of_fallback, warn_once
 from hmops.core.primitive import Primitive, unwrap, zeros_like_spec
 from hmops.core.signature import Rule
+from hmops.core.storage import check_storage
 from hmops.core.torch_internals import autocast_disabled, is_profiling
 from hmops.kernels.interface import Unusable
 
@@ -160,6 +161,7 @@ def executor(primitive: Primitive) -> Callable[..., Any]:
     lists = [i for i, parameter in enumerate(primitive.parameters) if "[]" in parameter.type]
 
     def execute(*args: Any, backend: str = AUTO, batch_dims: int = 0) -> Any:
+        check_storage(primitive, args, tensors)
         parts: list[Any] = [*args, primitive, backend, batch_dims]
         for i in tensors:
             if (tensor := parts[i]) is not None:

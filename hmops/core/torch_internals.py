@@ -11,6 +11,7 @@ try:
     from torch._C import _any_requires_grad as any_requires_grad
     from torch._C import _are_functorch_transforms_active as under_torch_func
     from torch._C import _AutoDispatchBelowAutograd as below_autograd
+    from torch._C import _current_graph_task_id as current_backward
     from torch._C import _DisableAutocast as autocast_disabled
     from torch._C import _is_fwd_grad_enabled as is_forward_ad_enabled
     from torch._C import _set_fwd_grad_enabled as set_forward_ad_mode
@@ -49,6 +50,7 @@ __all__ = [
     "autocast_disabled",
     "below_autograd",
     "compiled_autograd_key",
+    "current_backward",
     "current_level",
     "hidden_from_dynamo",
     "is_exporting",

@@ -74,3 +74,55 @@ def test_transforms_refuse_the_side_effect_and_serve_the_plain_op(parameter, tra
         transform(lambda x: fused(x, parameter), x)
     parameter.main_grad = None
     torch.testing.assert_close(transform(lambda x: fused(x, parameter), x), fused(x, parameter))
+
+
+def sums(parameter):
+    return parameter.main_grad[:, 0, 0].tolist()
+
+
+@pytest.mark.parametrize("compiler", [None, "aot_eager"])
+@pytest.mark.parametrize("backend", ["reference", "cpu"])
+def test_overwrite_main_grad(parameter, backend, compiler):
+    def layer(ends):
+        return hmops.grouped_matmul(torch.ones(6, 3), parameter, None, ends, gemm_fusion=True)
+
+    layer = torch.compile(layer, backend=compiler, fullgraph=True) if compiler else layer
+    parameter.main_grad.fill_(torch.nan)
+    parameter.overwrite_main_grad = True
+    with hmops.backend(backend):
+        first, second = layer(ENDS), layer(torch.tensor([0, 5]))
+        assert parameter.main_grad.isnan().all()
+        first.sum().backward()
+        assert sums(parameter) == [2, 4]
+        second.sum().backward()
+        assert sums(parameter) == [0, 5]
+        parameter.overwrite_main_grad = False
+        layer(ENDS).sum().backward()
+    assert sums(parameter) == [2, 9]
+
+
+def test_overwriting_keeps_both_gradients_of_a_weight_used_twice(parameter):
+    parameter.main_grad.fill_(100)
+    parameter.overwrite_main_grad = True
+    (fused(torch.ones(6, 3), parameter) + fused(torch.ones(6, 3), parameter)).sum().backward()
+    assert sums(parameter) == [4, 8]
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_megatrons_fsdp_is_asked_for_its_buffer_in_backward(parameter, compiled):
+    stale, buckets = parameter.main_grad, []
+
+    def get_main_grad():
+        buckets.append(torch.full((2, 3, 4), torch.nan))
+        return buckets[-1]
+
+    parameter.get_main_grad, parameter.__fsdp_param__, parameter.overwrite_main_grad = get_main_grad, True, True
+    loss = maybe_compiled(lambda x: fused(x.abs(), parameter).sum(), compiled)(torch.ones(6, 3))
+    assert not buckets
+    parameter.grad_added_to_main_grad = False  # as it does when it gathers the weight again
+    loss.backward()
+    assert parameter.main_grad is buckets[0]
+    assert sums(parameter) == [2, 4]
+    assert parameter.grad_added_to_main_grad
+    assert not stale.any()
+    assert not parameter.grad.any()  # which is what zero_out_wgrad asks for

@@ -1,0 +1,13 @@
+"""Refusing a tensor whose memory is gone, as FSDP leaves a parameter or a bucket between its uses."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from hmops.core.primitive import Primitive
+
+
+def check_storage(primitive: Primitive, args: Sequence[Any], tensors: Iterable[int]) -> None:
+    """`tensors` are positions in `args`. A kernel could not tell: a view at an offset still has an address."""
+    for i in tensors:
+        if (tensor := args[i]) is not None and not tensor.untyped_storage().nbytes() and tensor.numel():
+            raise ValueError(f"{primitive.name}: the storage of {primitive.names[i]} has been freed, expected its data")
