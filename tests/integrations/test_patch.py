@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
+from torch.testing._internal.two_tensor import TwoTensor
 from transformers import DeepseekV4ForCausalLM
 from transformers.models.deepseek_v4 import modeling_deepseek_v4 as modeling
 
@@ -21,6 +22,14 @@ def pair(**changes):
 
 def classes(model):
     return [type(module) for module in model.modules()]
+
+
+class Marked(torch.Tensor):
+    pass
+
+
+def convert(module, name, change):
+    setattr(module, name, nn.Parameter(change(getattr(module, name).detach()), requires_grad=False))
 
 
 def hmops_calls(run):
@@ -42,9 +51,12 @@ def assert_same_step(patched, stock, **inputs):
         {"scoring_func": "sigmoid", "hc_mult": 3, "hc_sinkhorn_iters": 4, "routed_scaling_factor": 2.5},
         {"hidden_act": "gelu"},
         {"swiglu_limit": float("inf")},
+        {"swiglu_limit": 0.0},
+        {"swiglu_limit": -1.0},
     ],
     ids=str,
 )
+@pytest.mark.filterwarnings("error:.*limit")
 def test_loss_and_every_gradient(changes):
     stock, patched = pair(**changes)
     assert_same_step(patched, stock, **batch())
@@ -171,6 +183,15 @@ def test_patches_on_meta_inside_a_wrapper_and_draws_no_random_number():
     assert torch.equal(torch.get_rng_state(), state)
 
 
+def test_a_parameter_that_is_only_labelled_is_served():
+    class Labelled(nn.Parameter):
+        pass
+
+    stock, model = pair()
+    unpatch(model).model.hc_head.hc_fn.__class__ = Labelled
+    assert_same_step(patch(model), stock, **batch())
+
+
 @pytest.mark.parametrize("change", [patch, unpatch])
 @pytest.mark.parametrize("model", [nn.Linear(2, 2), "deepseek"])
 def test_refuses_other_models(change, model):
@@ -186,7 +207,11 @@ def test_refuses_other_models(change, model):
         (lambda layer: setattr(layer.mlp.gate, "bias", nn.Parameter(torch.ones(8))), r"gate holds \['bias'"),
         (lambda layer: setattr(layer.mlp.gate, "score_fn", nn.ReLU()), "scores by ReLU"),
         (lambda layer: setattr(layer.attn_hc, "hc_mult", 17), "17 streams"),
-        (lambda layer: setattr(layer, "forward", layer.forward), "forward of its own"),
+        (lambda layer: setattr(layer, "forward", layer.forward), r"forward of its own, .* its class's\. The model"),
+        (lambda layer: vars(layer).update(forward=layer.forward, _hf_hook=None), "device_map gave it that"),
+        (lambda layer: convert(layer.mlp.experts, "down_proj", lambda t: TwoTensor(t, t)), "down_proj is a TwoTensor"),
+        (lambda layer: convert(layer.attn_hc, "fn", lambda t: t.as_subclass(Marked)), "attn_hc.fn is a Marked"),
+        (lambda layer: convert(layer.mlp.gate, "weight", torch.Tensor.char), "weight has dtype torch.int8"),
     ],
 )
 def test_an_unknown_layout_changes_nothing(spoil, message):

@@ -1,5 +1,6 @@
 """The forward of any experts module that follows transformers' experts interface."""
 
+import math
 from typing import Any
 
 from torch import Tensor, nn
@@ -7,6 +8,7 @@ from transformers.activations import SiLUActivation
 from transformers.integrations import moe
 from transformers.models.deepseek_v4.modeling_deepseek_v4 import DeepseekV4Experts
 
+from hmops.integrations.transformers._hooks import has_own_hooks
 from hmops.ops.experts import count_slots
 from hmops.ops.grouped_matmul import grouped_matmul
 from hmops.ops.moe import moe_token_permute, moe_token_unpermute, swiglu
@@ -14,6 +16,7 @@ from hmops.ops.moe import moe_token_permute, moe_token_unpermute, swiglu
 # The gates known to be SwiGLU. Any other is run as the model wrote it.
 _PLAIN_GATE = getattr(moe, "_default_apply_gate", None)
 _CLAMPED_GATE = getattr(DeepseekV4Experts, "_apply_gate", None)
+_SILUS = nn.SiLU, SiLUActivation
 
 
 def experts_forward(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
@@ -37,10 +40,12 @@ def experts_forward(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k
 
 
 def _gate(experts: Any, gate_up: Tensor) -> Tensor:
-    gate = type(experts)._apply_gate
-    if type(getattr(experts, "act_fn", None)) in (nn.SiLU, SiLUActivation) and "_apply_gate" not in experts.__dict__:
+    gate, act_fn = type(experts)._apply_gate, getattr(experts, "act_fn", None)
+    is_plain_silu = isinstance(act_fn, nn.Module) and type(act_fn) in _SILUS and not has_own_hooks(act_fn)
+    if is_plain_silu and "_apply_gate" not in experts.__dict__:
         if gate is _PLAIN_GATE:
             return swiglu(gate_up)
-        if gate is _CLAMPED_GATE and experts.limit != float("inf"):
+        # What any other limit means, such as 0, is for the model to say.
+        if gate is _CLAMPED_GATE and isinstance(experts.limit, (int, float)) and 0 < experts.limit < math.inf:
             return swiglu(gate_up, limit=experts.limit)
     return experts._apply_gate(gate_up)

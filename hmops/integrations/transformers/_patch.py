@@ -5,10 +5,12 @@ from typing import Any, TypeVar
 
 import torch
 import transformers
-from torch import nn
+from torch import Tensor, nn
+from torch._subclasses import FakeTensor
 from transformers import DeepseekV4Config, DeepseekV4Model
 
 from hmops.core.backends import REFERENCE, backend
+from hmops.core.checks import FLOATS, is_dtensor
 from hmops.integrations.transformers import _deepseek_v4 as ours
 from hmops.ops.mhc.primitives import MAX_STREAMS
 
@@ -37,6 +39,7 @@ def patch(model: Model) -> Model:
         parts = _parts_of("patch", model)
         for name, module, replacement in parts:
             _check_contents(name, module, replacement)
+            _check_tensors(model, name, module)
         _check_against_stock()
     except _Unknown as reason:
         raise ValueError(
@@ -85,12 +88,43 @@ def _part(model: nn.Module, name: str, classes: Classes) -> tuple[str, nn.Module
     except AttributeError:
         raise _Unknown(f"the model has no {name}") from None
     if "forward" in vars(module):
-        raise _Unknown(f"{name} has a forward of its own, as device_map gives it, which would hide its class's")
+        raise _Unknown(f"{name} has a forward of its own, which would hide its class's{_origin_of_forward(module)}")
     for replacement in classes:
         if type(module) in (replacement, *replacement.__bases__):
             return name, module, replacement
     expected = " or ".join(replacement.__name__ for replacement in classes)
     raise _Unknown(f"{name} is a {type(module).__name__}, expected {expected}, not sharded, quantised or wrapped")
+
+
+def _origin_of_forward(module: nn.Module) -> str:
+    if getattr(module, "_is_expert_parallel", False):
+        return '. Expert parallelism gave it that: load the model with experts_implementation="hmops" instead'
+    return ". device_map gave it that: patch before dispatch_model" if hasattr(module, "_hf_hook") else ""
+
+
+def _check_tensors(model: nn.Module, name: str, module: nn.Module) -> None:
+    for key, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
+        if not (_is_plain(tensor) or (is_dtensor(tensor) and _is_under_fsdp(model, name))):
+            raise _Unknown(
+                f"{name}.{key} is a {type(tensor).__name__}, expected a plain tensor, not quantised or sharded"
+            )
+        if isinstance(tensor, nn.Parameter) and tensor.dtype not in FLOATS:
+            raise _Unknown(f"{name}.{key} has dtype {tensor.dtype}, expected a float of 16 bits or more, not quantised")
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    """A subclass of Parameter is too, as long as it leaves every operation alone."""
+    kind = type(tensor)
+    overrides = "__torch_function__", "__torch_dispatch__"
+    return kind in (Tensor, FakeTensor) or all(getattr(kind, name) is getattr(nn.Parameter, name) for name in overrides)
+
+
+def _is_under_fsdp(model: nn.Module, name: str) -> bool:
+    """FSDP2 turns its DTensors into plain tensors for each forward."""
+    from torch.distributed.fsdp import FSDPModule
+
+    path = name.split(".")
+    return any(isinstance(model.get_submodule(".".join(path[:depth])), FSDPModule) for depth in range(len(path)))
 
 
 def _check_contents(name: str, module: Any, replacement: type[nn.Module]) -> None:
