@@ -40,20 +40,61 @@ class _ScaleGradient(torch.autograd.Function):
         return d_weight * ctx.scale, None
 
 
+class _Anchored(torch.autograd.Function):
+    """`value`, which backward then visits on its way to `anchors`, though it gives them nothing."""
+
+    @staticmethod
+    def forward(ctx: Any, value: Tensor, *anchors: Tensor) -> Tensor:
+        return value.view_as(value)
+
+    @staticmethod
+    def backward(ctx: Any, d_value: Tensor) -> tuple[Tensor | None, ...]:
+        return d_value, *[None] * (len(ctx.needs_input_grad) - 1)
+
+
+def _alike_on_all_ranks(value: Tensor, needs_gradient: list[int], weights: list[Tensor]) -> Tensor:
+    """`value`, needing a gradient on every rank if it does on any, so that all run the same collectives in backward.
+
+    It leads to the weights too, or a backward that asks only for the parameters would skip it on some ranks.
+    """
+    if all(needs_gradient) or not any(needs_gradient):
+        return value
+    return _Anchored.apply(value, value.new_empty(0).requires_grad_(), *weights)
+
+
+def _refuse_backward(_: Tensor) -> None:
+    raise RuntimeError("GroupedExperts: another rank ran forward under no_grad, expected all ranks to run backward")
+
+
 @torch.compiler.disable  # how many rows arrive is known only after a collective
-def _exchange(rows: Tensor, counts: Tensor, weights: list[Tensor], limit: float | None, mesh: DeviceMesh) -> Tensor:
-    """Run `rows`, sorted with `counts[e]` for expert e, through experts that lie in equal blocks on `mesh`."""
+def _exchange(
+    rows: Tensor, counts: Tensor, probs: Tensor, weights: list[Tensor], limit: float | None, mesh: DeviceMesh
+) -> tuple[Tensor, Tensor]:
+    """Run `rows`, sorted with `counts[e]` for expert e, through experts that lie in equal blocks on `mesh`.
+
+    `probs` only passes through: where it needs a gradient, activation checkpointing runs the collectives again.
+    """
     group, ranks = mesh.get_group(), mesh.size()
-    arriving = torch.empty_like(counts)
-    dist.all_to_all_single(arriving, counts, group=group)
-    sent, received = torch.stack([counts, arriving]).view(2, ranks, -1).sum(-1).tolist()  # the one host sync
+    # With its counts, each rank tells the others what it will need in backward.
+    needs = [torch.is_grad_enabled(), rows.requires_grad, any(w.requires_grad for w in weights), probs.requires_grad]
+    counts = counts.view(ranks, -1)
+    outgoing = torch.cat([counts, counts.new_tensor(needs).expand(ranks, -1)], -1)
+    incoming = torch.empty_like(outgoing)
+    dist.all_to_all_single(incoming, outgoing, group=group)
+    arriving, their_needs = incoming.split([counts.shape[1], len(needs)], -1)
+    summary = torch.cat([torch.stack([counts, arriving]).sum(-1), their_needs.T]).tolist()  # the one host sync
+    sent, received, records, for_rows, for_weights, for_probs = summary
 
     # Rows arrive by sender and then by expert. The matmuls want them by expert alone.
-    experts = torch.arange(len(counts), device=counts.device) % (len(counts) // ranks)
-    expert_of_row = experts.repeat_interleave(arriving, output_size=sum(received))
-    rows, order = moe_token_permute(_AllToAll.apply(rows, sent, received, group), expert_of_row.unsqueeze(-1))
-    rows = run_experts(rows, arriving.view(ranks, -1).sum(0), weights[0].mT, weights[1].mT, limit)
-    return _AllToAll.apply(moe_token_unpermute(rows, order), received, sent, group)
+    experts = torch.arange(counts.shape[1], device=counts.device).repeat(ranks)
+    expert_of_row = experts.repeat_interleave(arriving.flatten(), output_size=sum(received))
+    rows = _AllToAll.apply(_alike_on_all_ranks(rows, for_rows, weights), sent, received, group)
+    rows, order = moe_token_permute(rows, expert_of_row.unsqueeze(-1))
+    rows = moe_token_unpermute(run_experts(rows, arriving.sum(0), weights[0].mT, weights[1].mT, limit), order)
+    rows = _AllToAll.apply(_alike_on_all_ranks(rows, for_weights, weights), received, sent, group)
+    if rows.requires_grad and not all(records):
+        rows.register_hook(_refuse_backward)
+    return rows, _alike_on_all_ranks(probs, for_probs, weights)
 
 
 def _expert_parallel(
@@ -63,7 +104,8 @@ def _expert_parallel(
     if gradient_scale != 1:
         local = [_ScaleGradient.apply(weight, gradient_scale) for weight in local]
     rows, order = moe_token_permute(tokens, indices)
-    rows = _exchange(rows, count_slots(indices, weights[0].shape[0]), local, limit, weights[0].device_mesh)
+    counts = count_slots(indices, weights[0].shape[0])
+    rows, probs = _exchange(rows, counts, probs, local, limit, weights[0].device_mesh)
     return moe_token_unpermute(rows, order, probs)
 
 

@@ -6,8 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from hmops.core.checks import check_range, check_shape, check_tensor
-from hmops.nn._base import Device, check_sizes
+from hmops.core.checks import check_shape, check_tensor, is_dtensor
+from hmops.nn._base import Device
+from hmops.nn._options import as_number, as_size
+from hmops.nn._sharded import draw
 from hmops.ops.dsa import dsa_dense_indexer_kl_loss
 from hmops.ops.index_lists import IndexList
 
@@ -86,10 +88,11 @@ class LightningIndexer(nn.Module):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        query_size = hidden_size if query_size is None else query_size
-        sizes = {"hidden_size": hidden_size, "num_heads": num_heads, "head_dim": head_dim, "query_size": query_size}
-        check_sizes("LightningIndexer", **sizes)
-        check_range("LightningIndexer: norm_eps", norm_eps, 0)
+        hidden_size = as_size("LightningIndexer: hidden_size", hidden_size)
+        num_heads = as_size("LightningIndexer: num_heads", num_heads)
+        head_dim = as_size("LightningIndexer: head_dim", head_dim)
+        query_size = hidden_size if query_size is None else as_size("LightningIndexer: query_size", query_size)
+        norm_eps = as_number("LightningIndexer: norm_eps", norm_eps, 0)
         self.hidden_size, self.num_heads, self.head_dim, self.query_size = hidden_size, num_heads, head_dim, query_size
         self.query_proj = nn.Linear(query_size, num_heads * head_dim, bias=False, device=device, dtype=dtype)
         self.key_proj = nn.Linear(hidden_size, head_dim, bias=False, device=device, dtype=dtype)
@@ -99,6 +102,9 @@ class LightningIndexer(nn.Module):
     def reset_parameters(self) -> None:
         for layer in (self.query_proj, self.key_proj, self.key_norm, self.weights_proj):
             layer.reset_parameters()
+            if isinstance(layer, nn.Linear) and is_dtensor(layer.weight):  # it may have drawn every shard alike
+                bound = layer.in_features**-0.5
+                draw(nn.init.uniform_, layer.weight, a=-bound, b=bound)
 
     def forward(
         self,

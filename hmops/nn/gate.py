@@ -4,8 +4,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from hmops.core.checks import INTEGERS, check_dtype, check_range, check_shape, check_tensor, is_dtensor, reported_as
-from hmops.nn._base import Device, Float32Buffers, assign, check_sizes, whole
+from hmops.core.checks import INTEGERS, check_dtype, check_shape, check_tensor, is_dtensor, reported_as
+from hmops.nn._base import Device, Float32Buffers
+from hmops.nn._options import as_flag, as_number, as_size
+from hmops.nn._sharded import assign, draw, whole
 from hmops.ops.experts import count_slots
 from hmops.ops.gate import mega_gate
 from hmops.ops.gate.primitives import SCORING_FUNCS
@@ -36,28 +38,31 @@ class MegaGate(Float32Buffers):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        check_sizes("MegaGate", hidden_size=hidden_size, num_experts=num_experts, top_k=top_k)
-        check_range("MegaGate: top_k", top_k, 1, num_experts)
-        check_range("MegaGate: routed_scaling_factor", routed_scaling_factor)
-        check_range("MegaGate: initializer_range", initializer_range, 0)
+        self.hidden_size = as_size("MegaGate: hidden_size", hidden_size)
+        self.num_experts = as_size("MegaGate: num_experts", num_experts)
+        self.top_k = as_size("MegaGate: top_k", top_k, self.num_experts)
         if scoring_func not in SCORING_FUNCS:
             raise ValueError(f"MegaGate: scoring_func is {scoring_func!r}, expected one of {', '.join(SCORING_FUNCS)}")
-        self.hidden_size, self.num_experts, self.top_k = hidden_size, num_experts, top_k
-        self.scoring_func, self.routed_scaling_factor = scoring_func, float(routed_scaling_factor)
-        self.vision_enabled, self.normalize_top1 = vision_enabled, normalize_top1
-        self.initializer_range = initializer_range
-        self.weight = nn.Parameter(torch.empty(num_experts, hidden_size, device=device, dtype=dtype))
-        self.register_buffer("bias", torch.empty(num_experts, device=device, dtype=torch.float32))
-        self.register_buffer("bias_vl", torch.empty_like(self.bias) if vision_enabled else None)
+        self.scoring_func = scoring_func
+        self.routed_scaling_factor = float(as_number("MegaGate: routed_scaling_factor", routed_scaling_factor))
+        self.vision_enabled = as_flag("MegaGate: vision_enabled", vision_enabled)
+        self.normalize_top1 = as_flag("MegaGate: normalize_top1", normalize_top1)
+        self.initializer_range = as_number("MegaGate: initializer_range", initializer_range, 0)
+        self.weight = nn.Parameter(torch.empty(self.num_experts, self.hidden_size, device=device, dtype=dtype))
+        self.register_buffer("bias", torch.empty(self.num_experts, device=device, dtype=torch.float32))
+        self.register_buffer("bias_vl", torch.empty_like(self.bias) if self.vision_enabled else None)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        nn.init.normal_(self.weight, std=self.initializer_range)
+        draw(nn.init.normal_, self.weight, std=self.initializer_range)
+        self._restore_buffers()
         for bias in self.buffers():
             nn.init.zeros_(bias)
 
     def forward(self, hidden_states: Tensor, image_mask: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
         """Logits [T, E], routing weights [T, K] and expert indices [T, K] for `hidden_states` [..., H]."""
+        if self.bias.dtype != torch.float32:
+            self._restore_buffers()
         return mega_gate(
             hidden_states,
             self.weight,
@@ -87,10 +92,11 @@ class MegaGate(Float32Buffers):
         check_tensor("MegaGate.update_bias", "expert_indices", expert_indices)
         check_shape("MegaGate.update_bias: expert_indices", expert_indices, "T", self.top_k)
         check_dtype("MegaGate.update_bias: expert_indices", expert_indices, *INTEGERS)
-        check_range("MegaGate.update_bias: rate", rate, 0)
+        rate = as_number("MegaGate.update_bias: rate", rate, 0)
         if group is not None and is_dtensor(expert_indices):
             raise ValueError("MegaGate.update_bias: group is given, expected None for indices in a DTensor")
         expert_indices = whole(expert_indices)
+        self._widen_buffers()
         biases = [self.bias] if self.bias_vl is None else [self.bias, self.bias_vl]
         if image_mask is not None and self.bias_vl is not None:
             check_tensor("MegaGate.update_bias", "image_mask", image_mask)

@@ -7,8 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hmops.core.checks import check_range, check_tensor
-from hmops.nn._base import Device, assign, check_sizes
+from hmops.core.checks import check_tensor
+from hmops.nn._base import Device
+from hmops.nn._options import as_flag, as_number, as_size
+from hmops.nn._sharded import assign, draw
 from hmops.ops.mhc import mhc_head, mhc_post, mhc_pre
 from hmops.ops.mhc.primitives import MAX_STREAMS
 
@@ -34,13 +36,13 @@ class _Projection(nn.Module):
     ) -> None:
         super().__init__()
         name = type(self).__name__
-        check_sizes(name, hidden_size=hidden_size, num_stream=num_stream)
-        check_range(f"{name}: num_stream", num_stream, 1, MAX_STREAMS)
-        for label, value in (("norm_eps", norm_eps), ("hc_eps", hc_eps), ("initializer_range", initializer_range)):
-            check_range(f"{name}: {label}", value, 0)
-        self.hidden_size, self.num_stream = hidden_size, num_stream
-        self.norm_eps, self.hc_eps, self.initializer_range = norm_eps, hc_eps, initializer_range
-        rows, width = sum((num_stream, num_stream, num_stream**2)[:branches]), num_stream * hidden_size
+        self.hidden_size = as_size(f"{name}: hidden_size", hidden_size)
+        self.num_stream = n = as_size(f"{name}: num_stream", num_stream, MAX_STREAMS)
+        self.norm_eps = as_number(f"{name}: norm_eps", norm_eps, 0)
+        self.hc_eps = as_number(f"{name}: hc_eps", hc_eps, 0)
+        self.initializer_range = as_number(f"{name}: initializer_range", initializer_range, 0)
+        elementwise_affine = as_flag(f"{name}: elementwise_affine", elementwise_affine)
+        rows, width = sum((n, n, n * n)[:branches]), n * self.hidden_size
         self.phi = nn.Parameter(torch.empty(rows, width, **factory))
         self.branch_alpha = nn.Parameter(torch.empty(branches, **factory))
         self.branch_beta = nn.Parameter(torch.empty(rows, **factory))
@@ -51,13 +53,13 @@ class _Projection(nn.Module):
     def reset_parameters(self) -> None:
         """Start near a plain residual connection: pre averages the streams, and post is 1."""
         n, beta = self.num_stream, self.branch_beta
-        nn.init.normal_(self.phi, std=self.initializer_range)
+        draw(nn.init.normal_, self.phi, std=self.initializer_range)
         nn.init.constant_(self.branch_alpha, _INITIAL_ALPHA)
         if self.gamma is not None:
             nn.init.ones_(self.gamma)
         pre = -math.log(n - 1) if n > 1 else _INITIAL_DIAGONAL
         res = [_INITIAL_DIAGONAL * (i == j) for i in range(n) for j in range(n)]
-        assign(beta, torch.tensor([*[pre] * n, *[0.0] * n, *res][: len(beta)], device=beta.device))
+        assign(beta, torch.tensor([*[pre] * n, *[0.0] * n, *res][: len(beta)], dtype=beta.dtype, device=beta.device))
 
     def _check_streams(self, x: Tensor) -> None:
         """The op would blame phi, which the user never passed."""
@@ -94,10 +96,10 @@ class HyperConnection(_Projection):
     ) -> None:
         options = norm_eps, hc_eps, elementwise_affine, initializer_range
         super().__init__(3, hidden_size, num_stream, *options, device=device, dtype=dtype)
-        check_sizes("HyperConnection", sinkhorn_iters=sinkhorn_iters)
+        self.sinkhorn_iters = as_size("HyperConnection: sinkhorn_iters", sinkhorn_iters)
         if not callable(block):
             raise TypeError(f"HyperConnection: block is a {type(block).__name__}, expected a module or function")
-        self.block, self.sinkhorn_iters = block, sinkhorn_iters
+        self.block = block
 
     def forward(self, x: Tensor, /, *args: Any, **kwargs: Any) -> Any:
         self._check_streams(x)

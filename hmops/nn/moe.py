@@ -5,8 +5,10 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor, nn
 
-from hmops.core.checks import check_range, check_tensor, is_dtensor
-from hmops.nn._base import Device, check_sizes
+from hmops.core.checks import check_tensor, is_dtensor
+from hmops.nn._base import Device
+from hmops.nn._options import as_flag, as_number, as_size
+from hmops.nn._sharded import draw
 from hmops.ops.experts import moe_experts
 
 if TYPE_CHECKING:
@@ -16,7 +18,8 @@ if TYPE_CHECKING:
 class GroupedExperts(nn.Module):
     """`moe_experts` with its weights, named and laid out as in transformers' checkpoints.
 
-    `gate_up_proj` is [E, 2·I, H], the gate's rows first, and `down_proj` [E, H, I]. `limit` is swiglu's.
+    `gate_up_proj` is [E, 2·I, H], the gate's rows first, and `down_proj` [E, H, I]: each is the transpose of what
+    `moe_experts` takes. `limit` is swiglu's.
     """
 
     def __init__(
@@ -31,25 +34,23 @@ class GroupedExperts(nn.Module):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        sizes = {"hidden_size": hidden_size, "intermediate_size": intermediate_size, "num_experts": num_experts}
-        check_sizes("GroupedExperts", **sizes)
-        check_range("GroupedExperts: initializer_range", initializer_range, 0)
-        if limit is not None:
-            check_range("GroupedExperts: limit", limit, 0)
-        self.hidden_size, self.intermediate_size, self.num_experts = hidden_size, intermediate_size, num_experts
-        self.limit, self.initializer_range = limit, initializer_range
+        self.hidden_size = as_size("GroupedExperts: hidden_size", hidden_size)
+        self.intermediate_size = as_size("GroupedExperts: intermediate_size", intermediate_size)
+        self.num_experts = as_size("GroupedExperts: num_experts", num_experts)
+        self.limit = None if limit is None else as_number("GroupedExperts: limit", limit, 0)
+        self.initializer_range = as_number("GroupedExperts: initializer_range", initializer_range, 0)
         self.average_gradients = True
 
         def weight(rows: int, columns: int) -> nn.Parameter:
-            return nn.Parameter(torch.empty(num_experts, rows, columns, device=device, dtype=dtype))
+            return nn.Parameter(torch.empty(self.num_experts, rows, columns, device=device, dtype=dtype))
 
-        self.gate_up_proj = weight(2 * intermediate_size, hidden_size)
-        self.down_proj = weight(hidden_size, intermediate_size)
+        self.gate_up_proj = weight(2 * self.intermediate_size, self.hidden_size)
+        self.down_proj = weight(self.hidden_size, self.intermediate_size)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
         for weight in (self.gate_up_proj, self.down_proj):
-            nn.init.normal_(weight, std=self.initializer_range)
+            draw(nn.init.normal_, weight, std=self.initializer_range)
 
     def shard(self, mesh: "DeviceMesh", *, average_gradients: bool = True) -> "GroupedExperts":
         """Expert parallelism: keep one block of the experts on each rank of a 1-D mesh, with its first rank's values.
@@ -60,6 +61,7 @@ class GroupedExperts(nn.Module):
         """
         from torch.distributed.tensor import Shard, distribute_tensor
 
+        average_gradients = as_flag("GroupedExperts.shard: average_gradients", average_gradients)
         if mesh.ndim != 1:
             raise ValueError(f'GroupedExperts.shard: mesh has {mesh.ndim} dimensions, expected one, such as mesh["ep"]')
         if self.num_experts % mesh.size():

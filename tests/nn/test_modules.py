@@ -1,5 +1,9 @@
 """What each module computes, keeps and refuses."""
 
+import copy
+from functools import partial
+
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -8,6 +12,7 @@ from torch.testing import assert_close
 
 import hmops
 from hmops.nn import GroupedExperts, HyperConnection, HyperHead, LightningIndexer, MegaGate
+from tests.nn.model import Model
 
 GATE = {"hidden_size": 8, "num_experts": 4, "top_k": 2}
 EXPERTS = {"hidden_size": 8, "intermediate_size": 5, "num_experts": 4}
@@ -159,3 +164,65 @@ def test_indexer_rotates_queries_and_keys():
 def test_refusals(build, error, message):
     with pytest.raises(error, match=message):
         build()
+
+
+def test_a_cast_behind_the_modules_back_is_undone():
+    gate, x = copy.deepcopy(MegaGate(**GATE, vision_enabled=True)), torch.zeros(1, 8)
+    gate.bias.copy_(exact := torch.tensor([0.75, 0.751, 0.7505, 0]))
+    for run in (gate, torch.compile(gate, backend="eager")):
+        for bias in gate.buffers():
+            bias.data = bias.bfloat16()  # as FSDP1 does
+        gate.bias_vl[0] += 1
+        assert run(x)[2].tolist() == [[1, 2]]
+    assert_close([gate.bias, gate.bias_vl], [exact, torch.tensor([2.0, 0, 0, 0])], rtol=0, atol=0)
+
+
+def test_an_assigned_bias_is_widened_before_it_is_updated():
+    gate = MegaGate(**GATE)
+    gate.bias = torch.full((4,), 0.75, dtype=torch.bfloat16)
+    gate.update_bias(torch.tensor([[0, 1]]))
+    assert_close(gate.bias, torch.tensor([0.749, 0.749, 0.751, 0.751]))
+
+
+@pytest.mark.parametrize(("default", "dtype"), [(torch.bfloat16, torch.float32), (torch.float32, torch.float64)])
+def test_initial_values_do_not_depend_on_the_default_dtype(default, dtype):
+    def state_under(default):
+        torch.manual_seed(0)
+        torch.set_default_dtype(default)
+        try:
+            return [Model(dtype=dtype).state_dict(), HyperHead(**STREAMS, dtype=dtype).state_dict()]
+        finally:
+            torch.set_default_dtype(torch.float32)
+
+    assert_close(state_under(default), state_under(dtype), rtol=0, atol=0)
+
+
+def test_numpy_options_mean_what_they_say():
+    size = np.uint8(200)
+    experts = GroupedExperts(hidden_size=np.int64(2), intermediate_size=size, num_experts=1, limit=np.float16(0.5))
+    assert (experts.gate_up_proj.shape, experts.limit) == ((1, 400, 2), 0.5)
+    assert HyperHead(hidden_size=size, num_stream=np.uint8(2)).phi.shape == (2, 400)
+    assert LightningIndexer(hidden_size=2, num_heads=np.uint8(2), head_dim=size).query_proj.out_features == 400
+    assert MegaGate(**GATE, vision_enabled=np.True_).bias_vl is not None
+
+
+@pytest.mark.parametrize(
+    ("build", "options", "numbers", "flags"),
+    [
+        (MegaGate, GATE, ["routed_scaling_factor", "initializer_range"], ["vision_enabled", "normalize_top1"]),
+        (GroupedExperts, EXPERTS, ["limit", "initializer_range"], []),
+        (
+            partial(HyperConnection, abs),
+            STREAMS | {"sinkhorn_iters": 2},
+            ["norm_eps", "hc_eps"],
+            ["elementwise_affine"],
+        ),
+        (LightningIndexer, INDEXER | {"query_size": 2}, ["norm_eps"], []),
+        (partial(MegaGate(**GATE).update_bias, torch.zeros(1, 2).long()), {}, ["rate"], []),
+    ],
+)
+def test_no_option_is_coerced(build, options, numbers, flags):
+    for names, value in ((options, np.float32(2.7)), (numbers, nn.Parameter(torch.ones(()))), (flags, "false")):
+        for name in names:
+            with pytest.raises(TypeError, match=f"{name} is "):
+                build(**options | {name: value})
