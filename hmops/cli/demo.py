@@ -9,35 +9,42 @@ from pathlib import Path
 
 import torch
 
-from hmops.cli import UsageError
+from hmops.cli import UsageError, info
 from hmops.core import observers
 from hmops.demo import training
 from hmops.demo.model import CONTEXT, LanguageModel
 
 _REPORTS = 12
+_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}  # float16 would need a loss scale
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--text", type=Path, metavar="FILE", help="what to train on (default: Python's own help texts)")
     parser.add_argument("--steps", type=int, default=360, help="training steps (default: %(default)s)")
+    parser.add_argument("--device", choices=info.DEVICE_TYPES, default="cpu", help="where (default: %(default)s)")
+    parser.add_argument("--dtype", choices=_DTYPES, default="float32", help="of the model (default: %(default)s)")
 
 
 def run(args: argparse.Namespace) -> int:
     if args.steps < 1:
         raise UsageError(f"--steps is {args.steps}, expected at least 1")
+    if reason := info.absence(args.device):
+        raise UsageError(f"--device {args.device}: {reason.splitlines()[0]}")
     text = _read(args.text) if args.text else _python_help()
     corpus = torch.frombuffer(bytearray(text), dtype=torch.uint8)
     torch.manual_seed(0)
-    model = LanguageModel()
+    model = LanguageModel().to(args.device, _DTYPES[args.dtype])  # drawn on the CPU, so every device starts alike
     size = sum(parameter.numel() for parameter in model.parameters())
-    print(f"Training {size:,} parameters on {len(text):,} bytes of {args.text or 'Python help texts'}.")
+    source = f"{len(text):,} bytes of {args.text or 'Python help texts'}"
+    print(f"Training {size:,} parameters on {source}, in {args.dtype} on the {args.device}.")
 
     served: dict[str, set[str]] = {}
     with observers.observe(lambda call: served.setdefault(call.primitive.name, set()).add(call.backend)):
         _train(model, corpus, args.steps)
         print("\nPer-sample gradient norms, by vmap(grad):")
         texts = training.sample(corpus, 4)
-        for row, norm in zip(texts.tolist(), training.per_sample_gradient_norms(model, texts), strict=True):
+        norms = training.per_sample_gradient_norms(model, texts)
+        for row, norm in zip(texts.tolist(), norms.tolist(), strict=True):
             print(f"  {norm:6.2f}  {bytes(row).decode(errors='replace')!a}")
 
     print("\nThe backend that each op ran on:")
@@ -47,8 +54,9 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _train(model: LanguageModel, corpus: torch.Tensor, steps: int) -> None:
-    # Inductor needs a C++ compiler, which someone who installed a wheel may not have.
-    compiler = "inductor" if shutil.which(os.environ.get("CXX", "g++")) else "aot_eager"
+    # Inductor needs a C++ compiler, which someone who installed a wheel may not have. Torch's own has no NPU backend.
+    has_inductor = model.positions.device.type != "npu" and shutil.which(os.environ.get("CXX", "g++"))
+    compiler = "inductor" if has_inductor else "aot_eager"
     print("The indexer starts to learn halfway, when the attention has something to teach it.")
     print(f"Compiling with torch.compile(fullgraph=True, backend={compiler!r}) ...", flush=True)
     print(f"\n{'step':>9}  {'language loss':>13}  {'indexer loss':>12}  {'seconds':>7}", flush=True)

@@ -58,5 +58,5 @@ class LanguageModel(nn.Module):
         streams = (self.bytes(text[:, :-1]) + self.positions).tile(STREAMS)
         streams, indexer_loss = self.attention(streams)
         streams, expert_indices = self.mixture(streams)
-        logits = self.predict(self.norm(self.head(streams)))
+        logits = self.predict(self.norm(self.head(streams))).float()
         return F.cross_entropy(logits.flatten(0, 1), text[:, 1:].flatten()), indexer_loss, expert_indices

@@ -18,7 +18,7 @@ INDEXER_START = 0.5
 
 def sample(corpus: Tensor, count: int) -> Tensor:
     starts = torch.randint(len(corpus) - CONTEXT, (count, 1))
-    return corpus[(starts + torch.arange(CONTEXT + 1)).to(corpus.device)].long()
+    return corpus[starts + torch.arange(CONTEXT + 1)].long()
 
 
 def train(model: LanguageModel, corpus: Tensor, steps: int, compiler: str) -> Iterator[tuple[float, float]]:
@@ -31,7 +31,7 @@ def train(model: LanguageModel, corpus: Tensor, steps: int, compiler: str) -> It
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, rates)
     gate = next(module for module in model.modules() if isinstance(module, MegaGate))
     for _ in range(steps):
-        language_loss, indexer_loss, expert_indices = forward(sample(corpus, BATCH))
+        language_loss, indexer_loss, expert_indices = forward(sample(corpus, BATCH).to(model.positions.device))
         (language_loss + indexer_loss).backward()
         optimizer.step()
         optimizer.zero_grad()
@@ -46,5 +46,5 @@ def per_sample_gradient_norms(model: LanguageModel, texts: Tensor) -> Tensor:
         return language_loss + indexer_loss
 
     parameters = {name: parameter.detach() for name, parameter in model.named_parameters()}
-    gradients = vmap(grad(loss), in_dims=(None, 0))(parameters, texts)
-    return torch.cat([gradient.flatten(1) for gradient in gradients.values()], 1).norm(dim=1)
+    gradients = vmap(grad(loss), in_dims=(None, 0))(parameters, texts.to(model.positions.device))
+    return torch.cat([gradient.flatten(1) for gradient in gradients.values()], 1).float().norm(dim=1)

@@ -112,7 +112,7 @@ class MegaGate(Float32Buffers):
             dist.all_reduce(loads, group=group)
         for bias, load in zip(biases, loads.view(-1, len(biases)).T, strict=True):
             shortfall = load.sum() - self.num_experts * load  # in integers, so that a tie is exact
-            assign(bias, whole(bias).add(shortfall.sign(), alpha=rate))
+            assign(bias, whole(bias).add(shortfall.clamp(-1, 1), alpha=rate))
 
     def extra_repr(self) -> str:
         names = "hidden_size", "num_experts", "top_k", "scoring_func", "routed_scaling_factor", "vision_enabled"

@@ -3,6 +3,7 @@ import re
 import pytest
 
 from hmops.cli import main
+from tests.kernels.cann.doubles import package
 
 
 def test_both_losses_fall_on_the_compiled_kernels(capsys, monkeypatch):
@@ -28,3 +29,9 @@ def test_an_unusable_text_gets_one_line(tmp_path, capsys, content, complaint):
     (line,) = capsys.readouterr().err.splitlines()
     assert complaint in line
     assert str(path) in line
+
+
+def test_a_missing_device_gets_one_line(capsys):
+    with package("torch_npu", present=False):
+        assert main(["demo", "--device", "npu"]) == 2
+    assert capsys.readouterr() == ("", "hmops demo: --device npu: needs torch_npu, which is not installed\n")

@@ -1,4 +1,4 @@
-"""cann may decline a call only if the vendor would refuse it. The doubles, which state the limits anew, are the judge."""
+"""cann may decline a call only if the vendor would refuse it. The doubles, with their own limits, are the judge."""
 
 from contextlib import contextmanager
 from unittest import mock
@@ -22,7 +22,7 @@ def is_expected(primitive, reason):
 def confirmed_declines():
     """Each call that a binding declines is run on zeros anyway, and must be refused."""
     kernels = {name: kernel._replace(declines=_confirming(name, kernel)) for name, kernel in cann.kernels().items()}
-    with mock.patch.object(cann, "kernels", lambda: kernels):
+    with mock.patch.object(cann, "kernels", return_value=kernels):
         yield
     _confirmed.clear()
 

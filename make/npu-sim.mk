@@ -1,0 +1,12 @@
+# Ascend's path on a simulated NPU; docs/backends.md says what that shows. EVERY=N runs one in N of the backend and
+# transform tests, and all of the simulation's own.
+EVERY ?= 1
+
+.PHONY: demo-npu-sim test-npu-sim
+
+demo-npu-sim: build torch-npu-wheel $(VENV)/.dev
+	$(BIN)/python -m tests.npu_sim.demo
+
+test-npu-sim: build torch-npu-wheel $(VENV)/.dev
+	$(BIN)/python -m pytest -p tests.npu_sim.plugin --every=$(EVERY) --numprocesses=$(JOBS) --dist=worksteal -q \
+	  tests/npu_sim tests/backends tests/transforms
