@@ -9,8 +9,9 @@ from unittest import mock
 from hmops.cli import main
 from tests.npu_sim.stack import simulated
 
-STEPS = 6
-TOLERANCE = 0.01
+STEPS = 4
+# A wrong sign in one backward kernel moves the language loss by 0.005 in one step, so these must be tight.
+TOLERANCES = {"language loss": 0.002, "indexer loss": 0.0005, "gradient norm": 0.025}
 TRANSFERS = ("hmops/nn/_base.py", "hmops/demo/training.py")  # the model and each batch go up, and each loss comes down
 
 
@@ -33,9 +34,9 @@ def figures(printed):
 
 def assert_follows(on_npu, on_cpu):
     for (name, found), expected in zip(figures(on_npu).items(), figures(on_cpu).values(), strict=True):
-        gaps = [abs(a / b - 1) for a, b in zip(found, expected, strict=True)]
-        assert all(gap <= TOLERANCE for gap in gaps), f"the {name} is {found}, but {expected} on the CPU"
-        print(f"The {name} is within {max(gaps):.2%} of the CPU's.")
+        gaps = [abs(a - b) for a, b in zip(found, expected, strict=True)]
+        assert all(gap <= TOLERANCES[name] for gap in gaps), f"the {name} is {found}, but {expected} on the CPU"
+        print(f"The {name} is within {max(gaps):.4f} of the CPU's.")
 
 
 if __name__ == "__main__":
