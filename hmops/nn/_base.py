@@ -74,3 +74,5 @@ def _restore(buffer: Any) -> None:
 def _widen_assigned_buffers(module: Float32Buffers, _: object) -> None:
     """load_state_dict(assign=True) takes the checkpoint's dtype."""
     module._widen_buffers()
+    for buffer in module.buffers(recurse=False):  # loading by swap_tensors takes a buffer's attributes away
+        _hold(buffer)

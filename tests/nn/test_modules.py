@@ -177,6 +177,17 @@ def test_a_cast_behind_the_modules_back_is_undone():
     assert_close([gate.bias, gate.bias_vl], [exact, torch.tensor([2.0, 0, 0, 0])], rtol=0, atol=0)
 
 
+def test_a_bias_loaded_by_swapping_survives_such_a_cast():
+    gate, state = MegaGate(**GATE), {"weight": torch.ones(4, 8), "bias": torch.full((4,), 0.751)}
+    torch.__future__.set_swap_module_params_on_conversion(True)
+    try:
+        gate.load_state_dict(state)
+    finally:
+        torch.__future__.set_swap_module_params_on_conversion(False)
+    gate.bias.data = gate.bias.bfloat16()
+    assert_close(dict(gate.state_dict()), state, rtol=0, atol=0)
+
+
 def test_an_assigned_bias_is_widened_before_it_is_updated():
     gate = MegaGate(**GATE)
     gate.bias = torch.full((4,), 0.75, dtype=torch.bfloat16)
