@@ -23,11 +23,20 @@ def unavailable(device: torch.device) -> str | None:
         return "runs on cpu tensors only under TRITON_INTERPRET=1"
     if importlib.util.find_spec("triton") is None:
         return f"needs the package {_PACKAGES[device.type]}"
+    if failure := _import_failure():
+        return f"cannot import {_PACKAGES[device.type]} ({failure})"
+    from hmops.kernels.triton import launch, probe
+
+    return launch.cannot_run_on(device) or probe.launch_failure(device)
+
+
+@functools.cache
+def _import_failure() -> str | None:
     try:
-        from hmops.kernels.triton import launch
-    except ImportError as error:
-        return f"cannot import {_PACKAGES[device.type]}: {error}"
-    return launch.cannot_run_on(device)
+        importlib.import_module("hmops.kernels.triton.probe")
+    except Exception as error:  # the files of two Tritons in one folder fail in many ways
+        return f"{type(error).__name__}: {error}"
+    return None
 
 
 @functools.cache
