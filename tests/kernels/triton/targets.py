@@ -1,3 +1,4 @@
+import importlib.metadata
 import importlib.util
 import os
 
@@ -25,5 +26,18 @@ def _interpreter():
     return mended_interpreter()
 
 
-INTERPRETER = Target("triton-interpreter", "triton", setup=_interpreter, skip=_missing("cpu"), slow=True)
-TARGETS = [INTERPRETER, *(Target(f"triton-{name}", "triton", name, skip=_missing(name)) for name in ("cuda", "npu"))]
+def _lowered():
+    from tests.kernels.triton.lowered.launches import lowered
+
+    return lowered()
+
+
+IS_LOWERING = os.environ.get("HMOPS_TEST_LOWERED") == "1"  # `make test-lowered` sets it
+IS_MENDABLE = not any(importlib.metadata.distributions(name="triton-ascend"))  # its interpreter runs as users have it
+_HOW = {"setup": _interpreter} if IS_MENDABLE else {"dtypes": (torch.float32, torch.float16)}
+INTERPRETER = Target("triton-interpreter", "triton", skip=_missing("cpu"), slow=True, **_HOW)
+LOWERED = Target(
+    "triton-lowered", "triton", dtypes=(torch.bfloat16, torch.float32, torch.float16), setup=_lowered, slow=True
+)
+CHIPS = [Target(f"triton-{name}", "triton", name, skip=_missing(name)) for name in ("cuda", "npu")]
+TARGETS = [LOWERED] if IS_LOWERING else [INTERPRETER, *CHIPS]

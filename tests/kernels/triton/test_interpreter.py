@@ -5,10 +5,10 @@ from unittest import mock
 import pytest
 import torch
 
-from tests.kernels.triton.targets import INTERPRETER
+from tests.kernels.triton.targets import INTERPRETER, IS_MENDABLE
 
-if INTERPRETER.skip:
-    pytest.skip(INTERPRETER.skip, allow_module_level=True)
+if INTERPRETER.skip or not IS_MENDABLE:
+    pytest.skip("needs the interpreter of triton itself", allow_module_level=True)
 
 import triton
 import triton.language as tl

@@ -1,0 +1,1 @@
+"""Runs the kernels on the CPU as Huawei's compiler has rewritten them. `make test-lowered` sets up what it needs."""

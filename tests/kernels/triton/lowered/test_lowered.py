@@ -1,0 +1,43 @@
+"""The check reaches every kernel, and fails when it should."""
+
+from unittest import mock
+
+import pytest
+import torch
+import triton
+
+import hmops
+from hmops.kernels.triton import launch, probe
+from hmops.kernels.triton.device import grouped_matmul, tiles
+from hmops.testing._catalogue import RECORDS
+from tests.kernels.triton.compilation.check import library_kernels
+from tests.kernels.triton.targets import TARGETS
+
+pytestmark = pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.id)
+
+
+def test_the_catalogue_reaches_every_kernel(on):
+    with mock.patch.object(launch, "submit", wraps=launch.submit) as submit:
+        for record in RECORDS:
+            on.check(record.call, *record.args(torch.bfloat16))
+    kernels = {call.args[0] for call in submit.call_args_list}
+    assert {f"{kernel.module.rpartition('.')[2]}.{kernel.__name__}" for kernel in kernels} == library_kernels()
+
+
+def test_the_trial_kernel_is_right(on):
+    assert probe.launch_failure.__wrapped__(torch.device("cpu")) is None
+
+
+def test_padding_that_is_not_zero_fails(on, monkeypatch):
+    def check():
+        with torch.no_grad():
+            on.check(hmops.grouped_matmul, x, weight, group_list=torch.tensor([2, 5]))
+
+    x, weight = on.draw()(5, 6), on.draw()(2, 6, 4)
+    check()
+    monkeypatch.setattr(tiles.load_tile, "src", tiles.load_tile.src.replace("inside, 0)", "inside, 1)"))
+    for function in (*vars(tiles).values(), *vars(grouped_matmul).values()):
+        if isinstance(function, triton.JITFunction):
+            monkeypatch.setattr(function, "hash", None)  # of its source and its callees'
+    with pytest.raises(AssertionError, match="backend triton"):
+        check()
