@@ -1,7 +1,7 @@
-"""`hmops info`: versions, devices and backends."""
+"""`hmops info`: versions and their problems, devices and backends."""
 
 import argparse
-import importlib.metadata
+import importlib
 import os
 import platform
 from collections.abc import Iterator
@@ -9,6 +9,7 @@ from collections.abc import Iterator
 import torch
 
 import hmops
+from hmops.cli import ascend_stack
 from hmops.core import backends
 from hmops.kernels import cpu
 from hmops.kernels.cann import vendor
@@ -34,15 +35,13 @@ def software() -> Iterator[str]:
     yield f"hmops {hmops.__version__}, torch {torch.__version__}"
     yield f"Python {platform.python_version()} on {platform.platform()}"
     for package in _PACKAGES:
-        try:
-            yield f"{package} {importlib.metadata.version(package)}"
-        except importlib.metadata.PackageNotFoundError:
-            yield f"{package} is not installed"
+        yield f"{package} {ascend_stack.version_of(package) or 'is not installed'}"
     yield from (
         f"{name}={value}"
         for name, value in sorted(os.environ.items())
         if name in ("HMOPS_BACKEND", "HMOPS_CHECK_VALUES", "HMOPS_CPU_ISA", "TRITON_INTERPRET")
     )
+    yield from (f"problem: {problem}" for problem in ascend_stack.problems(ascend_stack.installed()))
 
 
 def absence(device_type: str) -> str | None:
