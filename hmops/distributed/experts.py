@@ -10,8 +10,9 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 from hmops.core.checks import check_shape
 from hmops.distributed.compile_cache import key_by_rank
-from hmops.ops.experts import count_slots, moe_experts, run_experts
+from hmops.ops.experts import moe_experts, run_experts
 from hmops.ops.moe import moe_token_permute, moe_token_unpermute
+from hmops.ops.slots import count_slots, spoil_strays
 
 _key_by_rank_while_tracing = torch.compiler.assume_constant_result(key_by_rank)
 
@@ -106,7 +107,7 @@ def _expert_parallel(
     rows, order = moe_token_permute(tokens, indices)
     counts = count_slots(indices, weights[0].shape[0])
     rows, probs = _exchange(rows, counts, probs, local, limit, weights[0].device_mesh)
-    return moe_token_unpermute(rows, order, probs)
+    return moe_token_unpermute(rows, order, spoil_strays(probs, indices, len(counts)))
 
 
 def distributed_experts(

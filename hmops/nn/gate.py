@@ -8,9 +8,9 @@ from hmops.core.checks import INTEGERS, check_dtype, check_shape, check_tensor, 
 from hmops.nn._base import Device, Float32Buffers
 from hmops.nn._options import as_flag, as_number, as_size
 from hmops.nn._sharded import assign, draw, whole
-from hmops.ops.experts import count_slots
 from hmops.ops.gate import mega_gate
 from hmops.ops.gate.primitives import SCORING_FUNCS
+from hmops.ops.slots import count_slots
 
 
 class MegaGate(Float32Buffers):

@@ -79,9 +79,9 @@ def listed_kernels() -> frozenset[str] | None:
     """What CANN's ops_transformer package and any custom ones hold for this chip, in lower case. None if unknown."""
     root = Path(os.environ.get("ASCEND_OPP_PATH", ""))
     folder, index = f"op_impl/ai_core/tbe/kernel/config/{_KERNEL_FOLDERS[chip()]}", "binary_info_config.json"
-    custom = [*root.glob("vendors/*"), *filter(None, os.environ.get("ASCEND_CUSTOM_OPP_PATH", "").split(":"))]
+    custom = [*root.glob("vendors/*"), *(Path(p) for p in os.environ.get("ASCEND_CUSTOM_OPP_PATH", "").split(":") if p)]
     paths = [root / "built-in" / folder / "ops_transformer" / index]
-    paths += [path for package in custom for path in Path(package, folder).rglob(index)]
+    paths += [path for package in custom for path in (package / folder).rglob(index)]
     try:
         return frozenset(name.lower() for path in paths for name in json.loads(path.read_bytes()))
     except (OSError, ValueError):

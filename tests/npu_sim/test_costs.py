@@ -45,6 +45,7 @@ def test_only_lengths_for_the_vendors_indexer_cost_a_sync(name):
 def test_lists_on_the_host_cost_none(backend):
     operands = dsa_operands(Draw(torch.bfloat16, "npu", 0), (3,), (3,), vendor=True)
     with audit.recorded() as found, hmops.backend(backend):
+        dsa_loss(*(operand[None] for operand in operands), [2], [3], layout="BSND")
         dsa_loss(*operands, [1, 3], [1, 3])
         hmops.grouped_matmul(ones(3, 4), ones(2, 4, 5), None, [1, 2])
         hmops.moe_token_unpermute(ones(2, 4), torch.tensor([1, 0]))
@@ -84,3 +85,16 @@ def test_an_index_out_of_range_gives_nan_and_touches_no_other_token():
     indices[2, 0] = 4
     expected[2] = torch.nan
     torch.testing.assert_close(hmops.moe_experts(x, indices, weights, gate_up, down).cpu(), expected, equal_nan=True)
+
+
+def test_lengths_on_the_host_under_compile_and_vmap():
+    def loss(lengths, *operands):
+        return dsa_loss(*operands, lengths, lengths, layout="BSND")
+
+    lengths = torch.tensor([[2], [3]])
+    operands = dsa_operands(Draw(torch.float32, "npu", 0), (1, 3), (1, 3), vendor=False)
+    expected = torch.stack([loss(row, *(operand.cpu() for operand in operands)) for row in lengths])
+    compiled = torch.compile(loss, fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(compiled(lengths[0], *operands).cpu(), expected[0])
+    with audit.recorded():  # a count for each sample has to be uploaded
+        torch.testing.assert_close(torch.vmap(lambda row: loss(row, *operands))(lengths).cpu(), expected)

@@ -9,9 +9,9 @@ from transformers.integrations import moe
 from transformers.models.deepseek_v4.modeling_deepseek_v4 import DeepseekV4Experts
 
 from hmops.integrations.transformers._hooks import has_own_hooks
-from hmops.ops.experts import count_slots
 from hmops.ops.grouped_matmul import grouped_matmul
 from hmops.ops.moe import moe_token_permute, moe_token_unpermute, swiglu
+from hmops.ops.slots import count_slots, spoil_strays
 
 # The gates known to be SwiGLU. Any other is run as the model wrote it.
 _PLAIN_GATE = getattr(moe, "_default_apply_gate", None)
@@ -24,6 +24,7 @@ def experts_forward(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k
     experts = self.down_proj.shape[0]
     # Such slots sort past the last group, where grouped_matmul gives zeros.
     sizes = count_slots(top_k_index, experts + 1)[:experts]
+    top_k_weights = spoil_strays(top_k_weights, top_k_index, experts + 1)
 
     def project(rows: Tensor, name: str) -> Tensor:
         weight = getattr(self, name)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from hmops.core.checks import check_range, check_shape, check_tensor, reported_as
+from hmops.core.torch_internals import under_torch_func
 from hmops.ops.dsa.primitives import attention_lse_op, indexer_lse_op, kl_op
 from hmops.ops.index_lists import IndexList, as_index_tensor
 
@@ -74,7 +75,10 @@ def dsa_dense_indexer_kl_loss(
     if isinstance(loss_coefficient, Tensor):
         loss_coefficient = loss_coefficient.to(kl.dtype)
     if layout == "BSND" and lengths[0] is not None:
-        tokens: Tensor | int = lengths[0].sum(0).clamp(min=1).to(kl.device, kl.dtype)
+        count = lengths[0].sum(0).clamp(min=1).to(kl.dtype)
+        # A scalar on the host needs no upload, which would be a sync. Under vmap it may be no scalar.
+        stays = count.is_cpu and not kl.is_cpu and not under_torch_func()
+        tokens: Tensor | int = count[0] if stays else count.to(kl.device)
     else:
         tokens = max(index_query.shape[0] * (index_query.shape[1] if layout == "BSND" else 1), 1)
     return (kl.unsqueeze(-1) * (loss_coefficient / tokens)).sum()  # torch cannot scale an empty vmap of scalars
