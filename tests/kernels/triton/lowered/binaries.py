@@ -8,6 +8,7 @@ import ctypes
 import functools
 import hashlib
 import importlib.metadata
+import inspect
 import json
 import os
 import re
@@ -65,7 +66,7 @@ def front_end(kernel, launch, tries=3):
 def _rewritten(linalg, options, folder):
     """The compiler has no flag to stop at this stage, so we stop it once it has printed the code."""
     (folder / "k.mlir").write_text(linalg)
-    flags = [f"--enable-{feature}=true" for feature in worker.A2_FEATURES]
+    flags = [f"--enable-{part}-compile=true" for part in ("triton-kernel", "hfusion", "hivm")]  # the rest act later
     flags += [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
     flags += [f"--target={CHIP}", "--mlir-disable-threading", "--mlir-print-ir-before=convert-hfusion-to-hivm"]
     command, log = [VENDOR_TOOLS / "bishengir-compile", "k.mlir", *flags, "-o", "k"], ""
@@ -93,7 +94,7 @@ def _link(hfusion, library):
 @functools.cache
 def _recipe():
     versions = [importlib.metadata.version(package) for package in ("triton-ascend", "ascendnpu-ir")]
-    return versions, Path(__file__).read_text(), worker.SCRIPT.read_text()
+    return versions, Path(__file__).read_text(), inspect.getsource(worker.to_linalg)
 
 
 def _cached(name, inputs, make):
