@@ -3,10 +3,13 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
+ISAS = runnable
 PIP := $(BIN)/python -m pip install --quiet
 
 .PHONY: demo test lint build clean
 
+# The demo needs only the instruction set that it will run on. The tests need all that the machine has.
+demo: ISAS = fastest
 demo: build
 	$(BIN)/python -m hmops demo
 
@@ -20,7 +23,8 @@ lint: $(VENV)/.dev
 
 # Compiles the CPU kernels into the checkout, which `python -m hmops` and the tests then import.
 build: $(VENV)/.torch
-	$(BIN)/cmake -S . -B build/cpu -DCMAKE_BUILD_TYPE=Release -DPython_EXECUTABLE=$(BIN)/python --log-level=WARNING
+	$(BIN)/cmake -S . -B build/cpu -DCMAKE_BUILD_TYPE=Release -DPython_EXECUTABLE=$(BIN)/python \
+	  -DHMOPS_ISAS=$(ISAS) --log-level=WARNING
 	$(BIN)/cmake --build build/cpu --parallel $(JOBS)
 	$(BIN)/cmake --install build/cpu --prefix .
 

@@ -1,7 +1,8 @@
 """Fused ops of DeepSeek-style training that work under torch.compile, vmap and every other transform."""
 
-from hmops import diagnostics, nn
+from hmops import diagnostics, nn, primitives
 from hmops import distributed as _distributed  # noqa: F401 (arms the DTensor rules)
+from hmops._version import __version__ as __version__
 from hmops.core.backends import BackendError, backend
 from hmops.core.define import define_op
 from hmops.core.explain import explain
@@ -14,8 +15,6 @@ from hmops.ops.gate_plan import MegaGatePlan, build_mega_gate_plan
 from hmops.ops.grouped_matmul import grouped_matmul
 from hmops.ops.mhc import mhc_head, mhc_post, mhc_pre, sinkhorn
 from hmops.ops.moe import moe_token_permute, moe_token_unpermute, swiglu
-
-__version__ = "0.1.0"
 
 __all__ = [
     "BackendError",
@@ -39,6 +38,7 @@ __all__ = [
     "moe_token_permute",
     "moe_token_unpermute",
     "nn",
+    "primitives",
     "sinkhorn",
     "swiglu",
 ]

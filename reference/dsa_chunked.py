@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from hmops.reference import dsa
+from hmops.reference.stages import piece_from
 
 _CHUNK_ELEMENTS = 1 << 20  # of one [queries, heads, keys] array; a handful are alive at once
 _PER_QUERY = ("index_query", "head_weights", "query", "query_rope")
@@ -32,7 +33,8 @@ def _chunks(call: dict[str, Any]) -> Iterator[tuple[slice, slice, slice, dict[st
                 cuts: dict[str, Any] = dict.fromkeys(_PER_QUERY, (row, queries)) | dict.fromkeys(_PER_KEY, (row, keys))
                 cuts |= dict.fromkeys(_STATISTICS, (row, slice(None), queries))
                 cut = {name: call[name][index] for name, index in cuts.items() if call.get(name) is not None}
-                yield row, queries, keys, call | cut | {"query_lengths": None, "key_lengths": None}
+                with piece_from(b * query.shape[1] + start):
+                    yield row, queries, keys, call | cut | {"query_lengths": None, "key_lengths": None}
 
 
 def _statistics(formula: Callable[..., tuple[Tensor, Tensor]]) -> Callable[..., None]:

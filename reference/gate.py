@@ -34,12 +34,16 @@ def scores_vjp(d_s: Tensor, z: Tensor, s: Tensor, scoring_func: str) -> Tensor:
     return d_s * torch.where(in_tail, s / 2, z.sigmoid() / (2 * s.masked_fill(in_tail, 1)))
 
 
-def select(s: Tensor, text_bias: Tensor, vision_bias: Tensor | None, image_mask: Tensor | None, top_k: int) -> Tensor:
+def biased(s: Tensor, text_bias: Tensor, vision_bias: Tensor | None, image_mask: Tensor | None) -> Tensor:
     bias = text_bias.to(s.dtype).unsqueeze(-2)
     if vision_bias is not None and image_mask is not None:
         bias = torch.where(image_mask.unsqueeze(-1), vision_bias.to(s.dtype).unsqueeze(-2), bias)
+    return stage("AddBias", s + bias)
+
+
+def select(merits: Tensor, top_k: int) -> Tensor:
     # Unlike topk, a stable sort gives ties to the lower expert. NaN ranks highest, and so reaches the weights.
-    return stage("TopK", stage("AddBias", s + bias).argsort(dim=-1, descending=True, stable=True)[..., :top_k])
+    return stage("TopK", merits.argsort(dim=-1, descending=True, stable=True)[..., :top_k])
 
 
 def mega_gate_route(
@@ -58,7 +62,7 @@ def mega_gate_route(
     z = wide(logits)
     s = scores_of(z, scoring_func)
     if indices is None:
-        indices = select(s, correction_bias, vision_bias, image_mask, top_k)
+        indices = select(biased(s, correction_bias, vision_bias, image_mask), top_k)
     u = stage("Gather", s.gather(-1, indices))
     if normalize:
         d = stage("AddEpsilon", stage("ReduceSum", u.sum(-1, keepdim=True)) + EPSILON)

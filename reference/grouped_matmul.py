@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from hmops.reference.precision import wide, wide_dtype
-from hmops.reference.stages import stage
+from hmops.reference.stages import piece_from, stage
 from hmops.reference.sums import add_long_matmul_
 
 _LARGEST_TRIANGLE = 1024  # 8 MiB
@@ -35,7 +35,9 @@ def scan_by_reductions(values: Tensor, adds: bool) -> Tensor:
 
 def _groups(group_list: Tensor, group_list_type: int, total: int) -> Iterator[tuple[int, slice]]:
     ends = stage("GroupEnds", group_ends(group_list, group_list_type, total)).tolist()
-    return enumerate(map(slice, [0, *ends], ends))
+    for group, rows in enumerate(map(slice, [0, *ends], ends)):
+        with piece_from(rows.start):
+            yield group, rows
 
 
 def grouped_matmul(x: Tensor, weight: Tensor, bias: Tensor | None, group_list: Tensor, group_list_type: int) -> Tensor:

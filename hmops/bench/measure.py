@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 import hmops
-from hmops.bench.cases import Case, Program
+from hmops.bench.case import Case, Program
 
 MIB = 2**20
 _SHORTEST_SAMPLE = 0.02  # seconds; a quicker call is repeated within one sample

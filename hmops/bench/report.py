@@ -4,7 +4,7 @@ import itertools
 from pathlib import Path
 from typing import Any
 
-from hmops.bench.suites import SUITES
+from hmops.bench.suites import suites
 
 Row = dict[str, Any]
 
@@ -12,7 +12,7 @@ Row = dict[str, Any]
 def table(rows: list[Row]) -> str:
     lines = []
     for suite, members in itertools.groupby(rows, lambda row: row["suite"]):
-        lines += ["", f"{suite}: {SUITES[suite].measures}", f"  {'case':18}{'value':>8}{'goal':>7}"]
+        lines += ["", f"{suite}: {suites()[suite].measures}", f"  {'case':18}{'value':>8}{'goal':>7}"]
         for row in members:
             goal = "" if row["goal"] is None else f"{row['goal']:.3g}"
             details = [
@@ -30,10 +30,10 @@ def chart(rows: list[Row], title: str, path: Path) -> None:
     """The suites whose value is a gain over a baseline, on one logarithmic axis."""
     from matplotlib.figure import Figure
 
-    rows = [row for row in rows if SUITES[row["suite"]].higher_is_better][::-1]
+    rows = [row for row in rows if suites()[row["suite"]].higher_is_better][::-1]
     figure = Figure(figsize=(8, 1.4 + 0.24 * len(rows)), layout="constrained")
     axes = figure.subplots()
-    colours = [f"C{list(SUITES).index(row['suite'])}" for row in rows]
+    colours = [f"C{list(suites()).index(row['suite'])}" for row in rows]
     labels = [f"{row['suite']}.{row['case']}" for row in rows]
     bars = axes.barh(labels, [row["value"] - 1 for row in rows], left=1, color=colours)
     axes.bar_label(bars, [f"{row['value']:.2f}" for row in rows], padding=3, fontsize=8)

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.func import grad, vmap
 
-from hmops.bench import cases
-from hmops.bench.cases import Case, Program
+from hmops.bench.case import Builder, Case, Program, Workloads
+from hmops.bench.examples import workloads_of
 from hmops.bench.measure import (
     MIB,
     can_measure_peak,
@@ -21,8 +21,9 @@ from hmops.bench.measure import (
     saved_bytes,
     training_step,
 )
+from hmops.core.define import ops_with_examples
+from hmops.families import modules_named
 
-Builder = Callable[..., Case]
 SAMPLES = 32
 WRONG = 2e-2  # a relative error that bfloat16 does not explain
 
@@ -149,113 +150,55 @@ def _memory_growth(builder: Builder, tokens: int, setting: Setting) -> Result | 
     return Result(many / max(few, 1), 10, details={f"{count} tokens MiB": peak for count, peak in peaks.items()})
 
 
-def _peak(backend: str, setting: Setting) -> Result | None:
+def _peak(builder: Builder, tokens: int, most: int, backend: str, setting: Setting) -> Result | None:
     if not can_measure_peak(setting.device):
         return None
-    return Result(peak_growth(cases.long_dsa, 16384, setting.device, backend) / MIB, 128)
+    return Result(peak_growth(builder, tokens, setting.device, backend) / MIB, most, details={"tokens": tokens})
 
 
-# The goals are for two AVX2 cores.
-_HEADLINE: dict[str, tuple[Builder, float]] = {
-    "route": (cases.route, 6),
-    "gate": (cases.gate, 2.2),
-    "sinkhorn": (cases.sinkhorn, 15),
-    "mhc_bf16": (cases.mhc, 2.5),
-    "mhc_fp32": (partial(cases.mhc, dtype=torch.float32), 2),
-    "gmm_fp32": (partial(cases.gmm, dtype=torch.float32), 1.05),
-    "gmm_bf16": (cases.gmm, 1.45),
-    "gmm_thin": (partial(cases.gmm, 512, 64), 3.5),
-    "dsa": (cases.dsa, 1.7),
-}
-_OTHER_SHAPES: dict[str, Builder] = {
-    "route_256_top8": partial(cases.route, experts=256, top_k=8),
-    "gate_odd": partial(cases.gate, 2047, 3001, 250, 8),
-    "mhc_2_streams": partial(cases.mhc, streams=2),
-    "mhc_8_streams": partial(cases.mhc, 512, 8, 2048),
-    "mhc_odd": partial(cases.mhc, 1021, 4, 3001),
-    "gmm_odd": partial(cases.gmm, 4093, 31, (1001, 499)),
-    "gmm_transposed": partial(cases.gmm, transposed=True),
-    "dsa_64_documents": partial(cases.dsa, 4096, 64),
-}
-_ONE_TOKEN = (
-    cases.route,
-    cases.gate,
-    cases.sinkhorn,
-    cases.mhc_pre,
-    cases.mhc_post,
-    cases.mhc_head,
-    cases.permute,
-    cases.unpermute,
-    cases.swiglu,
-    cases.gmm,
-    cases.dsa_lse,
-    cases.dsa,
-)
-_ONE_SAMPLE: dict[str, Builder] = {
-    "gate": partial(cases.gate, 64, 512, 64),
-    "mhc": partial(cases.mhc, 64, 4, 256),
-    "gmm": partial(cases.gmm, 128, 8, (256, 128)),
-    "dsa": partial(cases.dsa, 128, 1, 4, 32),
-    "unpermute": partial(cases.unpermute, 64, 512),
-    "gate_short": partial(cases.gate, 4, 128, 16, 2),
-    "mhc_short": partial(cases.mhc, 4, 4, 32),
-    "gmm_short": partial(cases.gmm, 8, 4, (32, 32)),
-    "dsa_short": partial(cases.dsa, 8, 1, 2, 16),
-}
-# The smaller token count, and how many times the work grows at ten times that.
-_GROWING: dict[str, tuple[Builder, int, int]] = {
-    "route": (cases.route, 32768, 10),
-    "gate": (cases.gate, 2048, 10),
-    "sinkhorn": (cases.sinkhorn, 131072, 10),
-    "mhc": (cases.mhc, 1024, 10),
-    "gmm": (cases.gmm, 4096, 10),
-    "dsa": (cases.long_dsa, 1024, 100),
-}
+def suites() -> dict[str, Suite]:
+    found = {
+        "speed": Suite("forward + backward: the fastest baseline's time over hmops'", {}),
+        "shapes": Suite("the same, on other shapes", {}),
+        "small": Suite("one token, forward, inference mode: eager's time over hmops'", {}),
+        "vmap": Suite(f"vmap(grad) over {SAMPLES} samples: eager's time over hmops'", {}),
+        "threads": Suite("one thread's time over two's", {}),
+        "saved": Suite("bytes saved for backward: eager's over hmops'", {}),
+        "growth": Suite("growth of time, and of peak memory, at ten times the tokens", {}, higher_is_better=False),
+        "peak": Suite("MiB that a step on a long sequence adds to the peak", {}, higher_is_better=False),
+    }
+    built_in = [module.WORKLOADS for module in modules_named("workloads")]
+    for workloads in (*built_in, *map(workloads_of, ops_with_examples())):
+        for suite, name, measure in _measurements(workloads):
+            found[suite].cases[name] = measure
+    return found
 
-SUITES = {
-    "speed": Suite(
-        "forward + backward: the fastest baseline's time over hmops'",
-        {name: partial(_speed, builder, goal) for name, (builder, goal) in _HEADLINE.items()}
-        | {"gate_compiled": partial(_speed, cases.gate, 2.2, compile_ours=True)},
-    ),
-    "shapes": Suite(
-        "the same, on other shapes", {name: partial(_speed, builder, 1) for name, builder in _OTHER_SHAPES.items()}
-    ),
-    "small": Suite(
-        "one token, forward, inference mode: eager's time over hmops'",
-        {builder.__name__: partial(_small, builder) for builder in _ONE_TOKEN},
-    ),
-    "vmap": Suite(
-        f"vmap(grad) over {SAMPLES} samples: eager's time over hmops'",
-        {name: partial(_per_sample, builder) for name, builder in _ONE_SAMPLE.items()},
-    ),
-    "threads": Suite(
-        "one thread's time over two's", {name: partial(_threads, builder) for name, (builder, _) in _HEADLINE.items()}
-    ),
-    "saved": Suite(
-        "bytes saved for backward: eager's over hmops'",
-        {name: partial(_saved, builder) for name, (builder, _) in _HEADLINE.items()},
-    ),
-    "growth": Suite(
-        "growth of time, and of peak memory, at ten times the tokens",
-        {f"{name}_time": partial(_growth, *setup) for name, setup in _GROWING.items()}
-        | {f"{name}_memory": partial(_memory_growth, *setup[:2]) for name, setup in _GROWING.items()},
-        higher_is_better=False,
-    ),
-    "peak": Suite(
-        "MiB that the indexer loss adds to the peak at 16,384 tokens",
-        {"dsa": partial(_peak, "auto"), "dsa_reference": partial(_peak, "reference")},
-        higher_is_better=False,
-    ),
-}
+
+def _measurements(workloads: Workloads) -> Iterator[tuple[str, str, Callable[[Setting], Result | None]]]:
+    for name, (builder, goal) in workloads.speed.items():
+        yield "speed", name, partial(_speed, builder, goal)
+        if name in workloads.also_compiled:
+            yield "speed", f"{name}_compiled", partial(_speed, builder, goal, compile_ours=True)
+        yield "threads", name, partial(_threads, builder)
+        yield "saved", name, partial(_saved, builder)
+    yield from (("shapes", name, partial(_speed, builder, 1)) for name, builder in workloads.shapes.items())
+    yield from (("small", builder.__name__, partial(_small, builder)) for builder in workloads.small)
+    yield from (("vmap", name, partial(_per_sample, builder)) for name, builder in workloads.vmap.items())
+    for name, (builder, tokens, work) in workloads.growth.items():
+        yield "growth", f"{name}_time", partial(_growth, builder, tokens, work)
+        yield "growth", f"{name}_memory", partial(_memory_growth, builder, tokens)
+    for name, setup in workloads.peak.items():
+        yield "peak", name, partial(_peak, *setup, "auto")
+        yield "peak", f"{name}_reference", partial(_peak, *setup, "reference")
 
 
 def select(names: list[str]) -> Iterator[tuple[str, str]]:
-    """Each name is a suite, or suite.case."""
-    for name in names:
+    """Each name is a suite or suite.case, or the only one is "all"."""
+    known = suites()
+    for name in list(known) if names == ["all"] else names:
         suite, _, case = name.partition(".")
-        if suite not in SUITES:
-            raise ValueError(f"unknown suite {suite!r}, expected one of {', '.join(SUITES)}")
-        if case and case not in SUITES[suite].cases:
-            raise ValueError(f"unknown case {case!r}, expected one of {', '.join(SUITES[suite].cases)}")
-        yield from ((suite, each) for each in ([case] if case else SUITES[suite].cases))
+        if suite not in known:
+            raise ValueError(f"unknown suite {suite!r}, expected one of {', '.join(known)}")
+        if case and case not in known[suite].cases:
+            raise ValueError(f"unknown case {case!r}, expected one of {', '.join(known[suite].cases)}")
+        yield from ((suite, each) for each in ([case] if case else known[suite].cases))

@@ -13,13 +13,14 @@ import torch
 
 import hmops
 from hmops.bench import report
-from hmops.bench.suites import SUITES, Setting, select
-from hmops.cli import UsageError
+from hmops.bench.suites import Setting, select, suites
+from hmops.cli import UsageError, add_import_argument
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    suites = ", ".join(SUITES)
-    parser.add_argument("names", nargs="*", metavar="SUITE[.CASE]", help=f"all, or some of {suites} (default: speed)")
+    add_import_argument(parser)
+    known = ", ".join(suites())
+    parser.add_argument("names", nargs="*", metavar="SUITE[.CASE]", help=f"all, or some of {known} (default: speed)")
     parser.add_argument("--device", default="cpu", help="cpu, cuda or npu, with an optional :index (default: cpu)")
     parser.add_argument("--rounds", type=int, default=7, help="samples of each contender (default: %(default)s)")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results as JSON")
@@ -30,7 +31,7 @@ def run(args: argparse.Namespace) -> int:
     # Huge pages for every contender: without them page faults more than double some baselines' time.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     try:
-        selected = list(select(list(SUITES) if args.names == ["all"] else args.names or ["speed"]))
+        selected = list(select(args.names or ["speed"]))
     except ValueError as error:
         raise UsageError(error) from None
     _check_options(args)
@@ -40,11 +41,11 @@ def run(args: argparse.Namespace) -> int:
     rows = []
     for number, (suite, case) in enumerate(selected, 1):
         print(f"[{number}/{len(selected)}] {suite}.{case}", file=sys.stderr, flush=True)
-        result = SUITES[suite].cases[case](setting)
+        result = suites()[suite].cases[case](setting)
         if result is None:
             print("  cannot be measured here", file=sys.stderr)
         else:
-            verdict = SUITES[suite].verdict(result)
+            verdict = suites()[suite].verdict(result)
             rows.append({"suite": suite, "case": case, "verdict": verdict, **dataclasses.asdict(result)})
     print(report.table(rows))
     if args.json:

@@ -2,19 +2,24 @@
 
 import argparse
 from collections.abc import Sequence
+from fnmatch import fnmatchcase
 
 import torch
 
-from hmops.cli import UsageError, info
-from hmops.cli.check_cases import CASES, TOKENS
+from hmops.cli import UsageError, add_import_argument, info
 from hmops.core import backends
+from hmops.core.choice import NO_KERNEL
 from hmops.testing import Comparison, compare_backends
-from hmops.testing._catalogue import RECORDS, Record
+from hmops.testing._catalogue import RECORDS, VENDOR_SIZED, Record, example_records
 
+TOKENS = 19
+_OWN_BACKENDS = {*backends.BUILT_IN, backends.REFERENCE, backends.AUTO}
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("patterns", nargs="*", metavar="CALL", help="names or patterns with a * (default: every call)")
+    add_import_argument(parser)
     parser.add_argument("--device", choices=info.DEVICE_TYPES, help="by default the first of these that is present")
 
 
@@ -22,27 +27,39 @@ def run(args: argparse.Namespace) -> int:
     device_type = args.device or next(name for name in info.DEVICE_TYPES if not info.absence(name))
     if reason := info.absence(device_type):
         raise UsageError(f"--device {device_type}: {reason.splitlines()[0]}")
-    device = torch.device(device_type)
+    device, records = torch.device(device_type), _records(args.patterns or ["*"])
     print("```", *info.software(), *info.hardware(device), "```", "", sep="\n")
 
     names = _backends_to_check(device)
-    records = sorted((*RECORDS, *CASES), key=lambda record: record.name)
     report = _Report(max(len(record.name) for record in records))
     report.begin()
     for record in records:
         columns = [_compare(record, dtype, device, names) for dtype in _DTYPES.values()]
         for comparisons in zip(*columns, strict=True):
-            report.add(record, comparisons)
+            is_users = comparisons[0].backend not in _OWN_BACKENDS
+            if not (
+                is_users and all(NO_KERNEL in (found.declined or "") and not found.deviations for found in comparisons)
+            ):
+                report.add(record, comparisons)
     report.end()
     if names == [backends.REFERENCE]:
         print(f"No kernel was checked: only the reference is available on {device_type}.")
     return 1 if report.failures else 0
 
 
+def _records(patterns: Sequence[str]) -> list[Record]:
+    records = sorted((*RECORDS, *VENDOR_SIZED, *example_records()), key=lambda record: record.name)
+    for pattern in patterns:
+        if not any(fnmatchcase(record.name, pattern) for record in records):
+            raise UsageError(f"{pattern!r} matches none of {', '.join(record.name for record in records)}")
+    return [record for record in records if any(fnmatchcase(record.name, pattern) for pattern in patterns)]
+
+
 def _backends_to_check(device: torch.device) -> list[str]:
     available = [name for name, reason in info.backend_states(device).items() if reason is None]
-    mixes_backends = len(set(available) & set(backends.ORDER[device.type])) > 1
-    return [*available, backends.AUTO] if mixes_backends else available
+    added = sorted(backends.known_names - _OWN_BACKENDS)
+    mixes_backends = added or len(set(available) & set(backends.ORDER[device.type])) > 1
+    return [*added, *available, *[backends.AUTO] * bool(mixes_backends)]
 
 
 def _compare(record: Record, dtype: torch.dtype, device: torch.device, names: Sequence[str]) -> list[Comparison]:

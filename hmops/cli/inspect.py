@@ -5,7 +5,7 @@ import math
 from dataclasses import replace
 
 from hmops import diagnostics
-from hmops.cli import UsageError
+from hmops.cli import UsageError, add_import_argument
 from hmops.diagnostics._summary import table
 
 _LEGEND = "input, kernel: captured from the run. replay: computed here, by the reference, from the captured inputs."
@@ -14,6 +14,7 @@ _LEGEND = "input, kernel: captured from the run. replay: computed here, by the r
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", help="a folder that hmops.diagnostics.capture wrote")
     parser.add_argument("other", nargs="?", help="a second capture, to compare the first with")
+    add_import_argument(parser)
     parser.add_argument("--replay", action="store_true", help="rerun the calls on the reference, stage by stage")
     parser.add_argument("--call", type=int, metavar="INDEX", help="only this call; with --replay, show all its stages")
     parser.add_argument("--rank", type=int, help="only this rank")
@@ -33,8 +34,6 @@ def run(args: argparse.Namespace) -> int:
         return int(not (_compare(capture, args) if args.other else _examine(capture, args)))
     except (diagnostics.CaptureError, ImportError) as error:
         raise UsageError(error) from None
-    except BrokenPipeError:  # the listing went to `head`
-        return 141
 
 
 def _selected(capture: diagnostics.Capture, rank: int | None, index: int | None) -> diagnostics.Capture:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from hmops.core import torch_internals as internals
 from hmops.core.backends import AUTO
+from hmops.core.checks import is_dual
 from hmops.core.primitive import unwrap
 from hmops.core.signature import as_tuple
 
@@ -31,15 +32,11 @@ class Options(NamedTuple):
 class Derivatives(Protocol):
     def is_differentiable(self, outputs: Tensors) -> Sequence[bool]: ...
 
-    def save(self, args: Sequence[Any], outputs: Tensors) -> Sequence[Any]: ...
+    def save(self, args: Sequence[Any], outputs: Tensors, needed: Sequence[bool]) -> Sequence[Any]: ...
 
     def vjp(self, saved: Sequence[Any], cotangents: Tensors, needed: Sequence[bool], options: Options) -> Tensors: ...
 
     def jvp(self, args: Sequence[Any], outputs: Tensors, tangents: Tensors, options: Options) -> Tensors: ...
-
-
-def is_dual(value: object) -> bool:
-    return isinstance(value, Tensor) and torch.autograd.forward_ad.unpack_dual(value, level=0).tangent is not None
 
 
 def _may_have_tangent(tensor: Tensor) -> bool:
@@ -73,6 +70,12 @@ def _with_tensors(layout: Sequence[Any], tensors: Sequence[Tensor]) -> list[Any]
     return [next(remaining) if value is Tensor else value for value in layout]
 
 
+def _asked_for(ctx: Any, needed: Sequence[bool]) -> list[bool]:
+    """`needs_input_grad` is fixed in forward, but `autograd.grad(y, x)` leaves the other inputs out."""
+    edges = _with_tensors(ctx.forward_layout[: len(needed)], ctx.next_functions)
+    return [is_needed and internals.will_backward_reach(edge[0]) for is_needed, edge in zip(needed, edges, strict=True)]
+
+
 def autograd_kernel(name: str, run: Callable[..., Any], derivatives: Derivatives) -> Callable[..., Any]:
     """`run(keyset, *args, **options)` computes the outputs below autograd."""
 
@@ -83,7 +86,8 @@ def autograd_kernel(name: str, run: Callable[..., Any], derivatives: Derivatives
         internals.set_forward_ad_mode(forward_ad_on)
         with internals.below_autograd():
             outputs = as_tuple(ctx.options.bind(run, keyset & internals.after_autograd_keyset, *args))
-            saved = derivatives.save(args, outputs) if grad_on and any(ctx.needs_input_grad) else ()
+            needed = ctx.needs_input_grad[1:]
+            saved = derivatives.save(args, outputs, needed) if grad_on and any(needed) else ()
         ctx.differentiable = derivatives.is_differentiable(outputs)
         constants = [out for out, varies in zip(outputs, ctx.differentiable, strict=True) if not varies]
         ctx.mark_non_differentiable(*[out for out in constants if out is not None])
@@ -96,6 +100,8 @@ def autograd_kernel(name: str, run: Callable[..., Any], derivatives: Derivatives
         needed = ctx.needs_input_grad[1:]
         if all(cotangent is None for cotangent in cotangents):
             return (None,) * (1 + len(needed))
+        if sum(needed) > 1 and not (torch.compiler.is_compiling() or internals.under_torch_func()):
+            needed = _asked_for(ctx, needed)
         saved = _with_tensors(ctx.backward_layout, ctx.saved_tensors)
         return None, *derivatives.vjp(saved, cotangents, needed, ctx.options)
 

@@ -2,8 +2,12 @@
 
 import importlib
 import os
+import sys
 import threading
+from contextvars import ContextVar
 from types import ModuleType
+
+import torch
 
 AUTO = "auto"
 REFERENCE = "reference"
@@ -17,16 +21,34 @@ class BackendError(RuntimeError):
     """The forced backend cannot serve a call."""
 
 
+# The open `backend` blocks of this thread or asyncio task, innermost last.
+_blocks: ContextVar[tuple[str, ...]] = ContextVar("hmops.backend", default=(os.environ.get("HMOPS_BACKEND") or AUTO,))
+_this_module = sys.modules[__name__]
+
+
+def __getattr__(name: str) -> str:
+    """Dynamo cannot read a ContextVar, but it reads a module's attributes for real, and guards on them."""
+    if name != "outside_the_trace":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return _blocks.get()[-1]
+
+
 class _Forced(threading.local):
     def __init__(self) -> None:
-        self.name = os.environ.get("HMOPS_BACKEND") or AUTO
+        self.traced_blocks: tuple[str, ...] = ()  # those inside the code that Dynamo is tracing
+
+    @property
+    def name(self) -> str:
+        if not torch.compiler.is_dynamo_compiling():
+            return _blocks.get()[-1]
+        return self.traced_blocks[-1] if self.traced_blocks else _this_module.outside_the_trace
 
 
 forced = _Forced()
 
 
 class backend:
-    """Force every op called in this thread, and its backward, onto one backend.
+    """Force every op called in this thread or asyncio task, and its backward, onto one backend.
 
     `name` is "cpu", "triton", "cann", "reference", one given to `register_kernel`, or "auto" to force none.
     A call that the backend cannot serve raises `BackendError`.
@@ -36,14 +58,18 @@ class backend:
         if name not in known_names:
             raise ValueError(unknown_backend(name))
         self._name = name
-        self._outer: list[str] = []
 
     def __enter__(self) -> None:
-        self._outer.append(forced.name)
-        forced.name = self._name
+        if torch.compiler.is_dynamo_compiling():
+            forced.traced_blocks += (self._name,)
+        else:
+            _blocks.set((*_blocks.get(), self._name))
 
     def __exit__(self, *exception: object) -> None:
-        forced.name = self._outer.pop()
+        if torch.compiler.is_dynamo_compiling():
+            forced.traced_blocks = forced.traced_blocks[:-1]
+        else:
+            _blocks.set(_blocks.get()[:-1])
 
 
 def unknown_backend(name: str) -> str:

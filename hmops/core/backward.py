@@ -1,6 +1,6 @@
 """The backward primitive that goes with a forward one."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from hmops.core.checks import check_dtype, check_shape
@@ -11,14 +11,16 @@ from hmops.core.signature import Parameter, Rule
 def backward_of(
     forward: Primitive,
     vjp: Callable[..., Any],
-    differentiable: Sequence[str],
     residuals: Collection[str],
     passthrough: Mapping[str, str],
+    flops: Callable[..., Any] | None,
+    stages: str,
 ) -> Primitive:
     """Its arguments are the cotangents, the saved outputs, the forward's arguments and which gradients are wanted.
 
     What `vjp` asks for decides which outputs are differentiable and which tensors are kept.
     """
+    differentiable = forward.differentiable
     results = [name for name in forward.outputs if name not in residuals]
     seeds = [f"d_{name}" for name in (*results, *passthrough)]
     asked = Rule(forward.name, vjp, [*seeds, *results, *residuals, *forward.names, "wanted"]).names
@@ -57,6 +59,9 @@ def backward_of(
 
     tensors = {p.name for p in forward.parameters if p.is_tensor}
     checked = forward.rule(forward.check_values).names if forward.check_values else ()
+    # The lists that say what is padding, or how to fit a shard, matter to the backward as well.
+    rules = forward.facts.padding, forward.facts.on_shard
+    lists = {name for rule in rules if rule for name in rule.names if name in forward.host_inputs}
     per_row = [*forward.row_inputs, *cotangents, *kept] if forward.row_inputs else []
     return Primitive(
         f"{forward.qualname}_backward",
@@ -69,12 +74,21 @@ def backward_of(
         shapes,
         vjp,
         forward.anchor,
+        forward.facts,
         row_ndim=forward.row_ndim,
         row_inputs=frozenset(per_row),
         row_outputs=frozenset(f"d_{name}" for name in differentiable if name in forward.row_inputs),
         host_inputs=forward.host_inputs,
         check_values=forward.check_values,
+        flops=_flops_rule(forward, flops),
+        stages=stages,
         cotangents=cotangents,
         cotangent_specs=cotangent_specs,
-        unsaved=frozenset(tensors - {*asked, *checked}),
+        unsaved=frozenset(tensors - {*asked, *checked, *lists}),
     )
+
+
+def _flops_rule(forward: Primitive, flops: Callable[..., Any] | None) -> Rule | None:
+    if flops is not None or (once := forward.flops) is None:
+        return flops and Rule(forward.name, flops, [*forward.names, "wanted"])
+    return Rule(forward.name, lambda **call: 2 * once(call), forward.names)

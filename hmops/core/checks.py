@@ -8,11 +8,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hmops.core.torch_internals import assert_at_run_time
 from hmops.kernels.interface import Spec
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 INTEGERS = (torch.int32, torch.int64)
 _NUMBERS = (int, float, numbers.Real, torch.SymInt, torch.SymFloat)
+
+
+def holds(condition: Any) -> bool:
+    """A condition on sizes. One that a trace cannot decide is asserted when the graph runs, as torch's ops do."""
+    if isinstance(condition, bool) and not torch.compiler.is_compiling():
+        return condition
+    from torch.fx.experimental.symbolic_shapes import guard_or_true  # a second's import, which a trace has paid for
+
+    if not guard_or_true(condition):
+        return False
+    assert_at_run_time(condition)
+    return True
 
 
 def check_shape(name: str, spec: Spec | Tensor, *axes: Any) -> None:
@@ -21,7 +34,7 @@ def check_shape(name: str, spec: Spec | Tensor, *axes: Any) -> None:
     trailing = axes[1:] if axes and axes[0] is ... else axes
     rank_fits = len(shape) >= len(trailing) if len(trailing) < len(axes) else len(shape) == len(axes)
     pairs = zip(shape[len(shape) - len(trailing) :], trailing, strict=True) if rank_fits else ()
-    if not rank_fits or not all(isinstance(axis, str) or size == axis for size, axis in pairs):
+    if not rank_fits or not all(isinstance(axis, str) or holds(size == axis) for size, axis in pairs):
         expected = ", ".join("..." if axis is ... else str(axis) for axis in axes)
         raise ValueError(f"{name} has shape {list(shape)}, expected [{expected}]")
 
@@ -43,6 +56,32 @@ def check_range(name: str, value: float, low: float = -math.inf, high: float = m
     if not (low <= value <= high and -math.inf < value < math.inf):
         bounds = (f" from {low}" if low > -math.inf else "") + (f" to {high}" if high < math.inf else "")
         raise ValueError(f"{name} is {value}, expected a finite number{bounds}")
+
+
+def check_count(name: str, count: int, least: int) -> None:
+    if isinstance(count, bool) or not isinstance(count, numbers.Integral):
+        raise TypeError(f"{name} is a {type(count).__name__}, expected int")
+    if count < least:
+        raise ValueError(f"{name} is {count}, expected at least {least}")
+
+
+def check_convertible(name: str, value: Any, kind: type) -> None:
+    """torch makes an int or a float of whatever it can, and so would silently drop a fraction or a derivative."""
+    if isinstance(value, (int, float, torch.SymInt, torch.SymFloat)):
+        return
+    if isinstance(value, (list, tuple)):
+        for item in value:
+            check_convertible(name, item, kind)
+    elif isinstance(value, Tensor) and ((value.requires_grad and torch.is_grad_enabled()) or is_dual(value)):
+        raise TypeError(f"{name} is a tensor that needs a derivative, expected a constant: an option gets none")
+    elif hasattr(value, "__float__") and math.prod(getattr(value, "shape", ())) == 1:
+        number = complex(value.item() if hasattr(value, "item") else value)
+        if number.imag or (kind is int and not number.real.is_integer()):
+            raise TypeError(f"{name} is {value}, expected {'an integer' if kind is int else 'a real number'}")
+
+
+def is_dual(value: object) -> bool:
+    return isinstance(value, Tensor) and torch.autograd.forward_ad.unpack_dual(value, level=0).tangent is not None
 
 
 def check_tensor(op: str, name: str, value: object) -> None:

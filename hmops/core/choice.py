@@ -16,7 +16,7 @@ from hmops.kernels.interface import Kernel, Spec
 if TYPE_CHECKING:
     from hmops.core.primitive import Primitive
 
-_NO_KERNEL = "has no kernel for this op"
+NO_KERNEL = "has no kernel for this op"
 _NO_FLOAT64 = "has no float64 kernels"
 _warned: set[str] = set()
 
@@ -47,14 +47,14 @@ def offer(primitive: Primitive, name: str, specs: dict[str, Any]) -> Kernel | st
         kernel, device_type = primitive.kernels[name]
         if device_type not in (None, device.type):
             return f"runs on {device_type} tensors, not {device.type}"
-    elif name not in backends.BUILT_IN or not primitive.qualname.startswith("hmops::"):
-        return _NO_KERNEL
+    elif name not in backends.BUILT_IN or not primitive.is_built_in:
+        return NO_KERNEL
     elif any(isinstance(spec, Spec) and spec.dtype == torch.float64 for spec in specs.values()):
         return _NO_FLOAT64
     elif reason := backends.load(name).unavailable(device):
         return reason
     elif (kernel := backends.load(name).kernels().get(primitive.name)) is None:
-        return _NO_KERNEL
+        return NO_KERNEL
     return (kernel.declines and primitive.rule(kernel.declines)(specs)) or kernel
 
 
@@ -92,9 +92,9 @@ def choose(
     return Choice(primitive.qualname, None, declined), None
 
 
-def warn_of_fallback(choice: Choice) -> None:
+def warn_of_fallback(choice: Choice, op: str) -> None:
     """The reference is expected for float64, and where nobody wrote a kernel."""
-    surprises = [f"{name} {why}" for name, why in choice.declined.items() if why not in (_NO_KERNEL, _NO_FLOAT64)]
+    surprises = [f"{name} {why}" for name, why in choice.declined.items() if why not in (NO_KERNEL, _NO_FLOAT64)]
     if choice.backend == REFERENCE and surprises:
         message = f"{choice.primitive} falls back to the slow reference: {'; '.join(surprises)}"
-        warn_once(message, key=choice.primitive.removesuffix("_backward"))
+        warn_once(message, key=op)

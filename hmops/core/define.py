@@ -1,29 +1,40 @@
 """`define_op`: from a forward, a VJP rule and a shape rule to an op that works under every transform."""
 
+import importlib
 import inspect
 import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from hmops.core.autograd import Derivatives, autograd_kernel
+import torch
+
+from hmops.core.autograd import autograd_kernel
 from hmops.core.backward import backward_of
 from hmops.core.derivatives import FromBackwardPrimitive, FromOtherOps, FromReference
+from hmops.core.facts import Facts, parse_axes
+from hmops.core.lazy import when_imported
 from hmops.core.op import Op
 from hmops.core.passthrough import define_passthrough
 from hmops.core.primitive import Primitive, Specs, registry
-from hmops.core.registration import library, register
+from hmops.core.registration import Entry
 from hmops.core.signature import Parameter, Rule, as_tuple, parameters_of
-from hmops.core.torch_internals import OpOverload
 from hmops.kernels.interface import Spec
 
+Function = Callable[..., Any]
+
 _RESERVED = {"backend", "batch_dims", "bind", "needs", "out", "wanted"}
+
+_defined: dict[str, Op] = {}
+_entries: dict[str, Entry] = {}
+
+when_imported("torch.utils.flop_counter", lambda: importlib.import_module("hmops.core.flops"))  # it imports triton
 
 
 def define_op(
     name: str,
-    forward: Callable[..., Any],
-    vjp: Callable[..., Any] | None,
-    shapes: Callable[..., Any],
+    forward: Function,
+    vjp: Function | None,
+    shapes: Function,
     *,
     outputs: Sequence[str] = ("y",),
     differentiable: Sequence[str] | None = None,
@@ -34,16 +45,34 @@ def define_op(
     broadcasts: bool = False,
     host_inputs: Sequence[str] = (),
     check_values: Callable[..., None] | None = None,
-    jvp: Callable[..., Any] | None = None,
+    jvp: Function | None = None,
+    saved_for: Mapping[str, Sequence[str]] | None = None,
+    axes: Mapping[str, str] | None = None,
+    tokens: str = "",
+    independent: str = "",
+    summed: str | Callable[..., str] = "",
+    gathered: str = "",
+    on_shard: Function | None = None,
+    constants: Sequence[str] = (),
+    padding: Function | None = None,
+    masks: Sequence[str] = (),
+    selects: Mapping[str, Function] | None = None,
+    flops: Function | None = None,
+    vjp_flops: Function | None = None,
+    stages: str = "",
+    vjp_stages: str = "",
+    part_of: str | None = None,
+    example: Function | None = None,
 ) -> Op:
     """Register `torch.ops.<namespace>.<op>` and its backward, with fake, vmap and autograd rules.
 
-    Every rule asks for the arguments that it needs by name. docs/defining-ops.md has examples.
+    Every rule asks for the arguments that it needs by name. Defining a name again replaces the op.
+    docs/defining-ops.md has examples.
 
     Args:
         name: "namespace::op".
         forward: The op in plain torch. Its annotations give the schema. A keyword parameter named after an integer
-            output receives the kernel's choice when the forward is differentiated.
+            output receives the kernel's choice when the forward is differentiated or replayed.
         vjp: The gradients of the `differentiable` inputs, in plain torch, or None for an op with no gradient. It
             takes `d_<output>` for each float output, and may ask for inputs and outputs; only those are saved. An
             absent cotangent is zeros, or None if annotated `Tensor | None`. `wanted.d_<input>` is the Spec of each
@@ -63,101 +92,185 @@ def define_op(
             HMOPS_CHECK_VALUES=1.
         jvp: For an op whose derivatives are other ops. Both rules then call `bind(op, *args)` and must broadcast;
             `jvp` takes tangents `d_<input>`, and `vjp` may ask for `needs`, the names of the inputs to serve.
+        saved_for: `{input: inputs}` saves the first only if one of the others needs a gradient. Else `vjp` gets zeros.
+        axes: `{"tensor tensor": "axis axis"}` names each tensor's axes, after any row axes. `_` is an unnamed one.
+        tokens: The axes that count tokens, by which diagnostics number rows.
+        independent: Axes along which a shard of the inputs gives that shard of the outputs.
+        summed: Axes whose shards give terms of a sum, in the outputs that lack them. It may be a rule.
+        gathered: Axes that the op needs whole. If they come sharded, its float outputs are sharded along them again.
+        on_shard: Runs the op on one rank's shards, as `call(**changed)`. `starts[axis]` is where the shard begins.
+        constants: Tensors that may be plain beside DTensors, because every rank has the same.
+        padding: Gives `{token axis: bool tensor}`, which marks the tokens that the op ignores.
+        masks: The tensors and ports in which -inf is no fault, but rules an entry out.
+        selects: `{output: rule}` for an output that lists the best of the scores that the rule gives.
+        flops: The FLOPs of the forward's matrix products. It sees Specs, but the `host_inputs` as tensors, or as None
+            where their values are unknown.
+        vjp_flops: Those of the backward; it may ask for `wanted`. By default twice the forward's.
+        stages: A line `Stage read read -> written` for each value that `forward` marks with `diagnostics.stage`.
+        vjp_stages: The same for `vjp`.
+        part_of: The op whose name covers this one in `capture(ops=...)`.
+        example: `example(draw, tokens)` gives the arguments of a call, for `hmops check` and `hmops bench`.
     """
-    if not re.fullmatch(r"[A-Za-z_]\w*::[A-Za-z_]\w*", name):
-        raise ValueError(f"define_op: name is {name!r}, expected 'namespace::op'")
-    if name in registry:
-        raise ValueError(f"define_op: {name} is already defined, and torch cannot replace an op")
+    _check_name(name)
+    passthrough, saved_for, selects = dict(passthrough or {}), dict(saved_for or {}), dict(selects or {})
     lists = {"outputs": outputs, "differentiable": differentiable, "residuals": residuals, "rows": rows}
-    for option, value in (lists | {"host_inputs": host_inputs}).items():
+    lists |= {"host_inputs": host_inputs, "constants": constants, "masks": masks}
+    for option, value in [*lists.items(), *(("a value of saved_for", readers) for readers in saved_for.values())]:
         if isinstance(value, str):
             raise TypeError(f"{name}: {option} is the string {value!r}, expected a list of names")
     if jvp and not vjp:
         raise ValueError(f"{name}: jvp needs a vjp too")
-    passthrough = dict(passthrough or {})
     declared = inspect.signature(forward).parameters
     pinned = [output for output in outputs if output in declared and declared[output].default is None]
     parameters = parameters_of(name, forward, skip=pinned)
+    names, results = [p.name for p in parameters], [*outputs, *residuals]
     differentiable = [p.name for p in parameters if p.is_tensor] if differentiable is None else differentiable
-    _check_names(name, parameters, [*outputs, *residuals, *passthrough], [*differentiable, *rows, *host_inputs])
+    readers = [reader for group in saved_for.values() for reader in group]
+    inputs = [*differentiable, *rows, *host_inputs, *constants, *saved_for, *readers]
+    _check_names(name, parameters, [*results, *passthrough], inputs)
     if passthrough and (len(passthrough) > 1 or not vjp or jvp or not set(passthrough.values()) <= set(differentiable)):
         raise ValueError(f"{name}: passthrough takes one differentiable input, of an op with a vjp and no jvp")
 
-    names = [p.name for p in parameters]
+    splits = {"independent": independent, "gathered": gathered} | ({} if callable(summed) else {"summed": summed})
+    named_axes = parse_axes(name, axes or {}, tokens=tokens, **splits)
+    known = {*names, *results, *passthrough, *re.findall(r"\w+", f"{stages} {vjp_stages}")}
+    if unknown := [*({*named_axes, *masks} - known), *(selects.keys() - set(outputs))]:
+        raise ValueError(f"{name}: {unknown[0]} is in axes, masks or selects, but the op has no such tensor")
+    facts = Facts(
+        part_of or name,
+        named_axes | {output: named_axes[source] for output, source in passthrough.items() if source in named_axes},
+        tuple(tokens.split()),
+        tuple(independent.split()),
+        Rule(name, summed, names) if callable(summed) else tuple(summed.split()),
+        tuple(gathered.split()),
+        on_shard and Rule(name, on_shard, [*names, "call", "starts"]),
+        frozenset(constants),
+        padding and Rule(name, padding, names),
+        frozenset(masks),
+        {output: Rule(name, rule, [*names, *results]) for output, rule in selects.items()},
+        example,
+    )
     shape_rule = Rule(name, shapes, names)
     seeded = inspect.signature(vjp).parameters if vjp else {}
     varying = [output for output in outputs if f"d_{output}" in seeded]
 
     def output_specs(specs: dict[str, Any]) -> Specs:
-        results = as_tuple(shape_rule(specs))
-        if not all(spec is None or isinstance(spec, Spec) for spec in results):
-            raise TypeError(f"the shape rule gave {results}, expected a hmops.Spec or None for each result")
-        if vjp and any(spec and spec.dtype.is_complex for spec in (*results, *map(specs.get, differentiable))):
+        found = as_tuple(shape_rule(specs))
+        if not all(spec is None or isinstance(spec, Spec) for spec in found):
+            raise TypeError(f"the shape rule gave {found}, expected a hmops.Spec or None for each result")
+        if vjp and any(spec and spec.dtype.is_complex for spec in (*found, *map(specs.get, differentiable))):
             raise TypeError("an input or output is complex, expected real tensors in an op with derivatives")
-        if len(results) != len(outputs) + len(residuals):
-            raise TypeError(f"the shape rule gave {len(results)} Specs, expected {[*outputs, *residuals]}")
-        for output, spec in zip(outputs, results, strict=False):
+        if len(found) != len(results):
+            raise TypeError(f"the shape rule gave {len(found)} Specs, expected {results}")
+        for output, spec in zip(outputs, found, strict=False):
             if vjp and spec and spec.dtype.is_floating_point and output not in varying:
                 raise TypeError(f"the VJP rule must take the cotangent d_{output}")
-        return tuple(spec and spec._replace(shape=tuple(spec.shape)) for spec in results)
+        found = tuple(spec and spec._replace(shape=tuple(spec.shape)) for spec in found)
+        leading = dict.fromkeys(primitive.row_inputs | primitive.row_outputs, primitive.row_axes(specs) or 0)
+        facts.check(specs, dict(zip(results, found, strict=True)), leading)
+        return found
 
     primitive = Primitive(
         name,
         parameters,
-        (*outputs, *residuals),
+        tuple(results),
         output_specs,
         forward,
         anchor=rows[0] if rows else next(p.name for p in parameters if p.type == "Tensor"),
+        facts=facts,
         differentiable=tuple(differentiable) if vjp else (),
         row_ndim=row_ndim,
         row_inputs=frozenset(rows),
-        row_outputs=frozenset([*outputs, *residuals] if rows else []),
+        row_outputs=frozenset(results if rows else []),
         host_inputs=frozenset(host_inputs),
         check_values=check_values,
+        flops=flops and Rule(name, flops, names),
+        stages=stages,
     )
-    common: Any = primitive, differentiable, varying, broadcasts, pinned
-    derivatives: Derivatives
-    backward = None
+    common: Any = primitive, differentiable, varying, broadcasts, pinned, saved_for
+    derivatives = FromReference(*common)
     if vjp and jvp:
         vjp_rule = Rule(name, vjp, [*names, *(f"d_{output}" for output in outputs), "needs", "bind"])
         jvp_rule = Rule(name, jvp, [*names, *(f"d_{source}" for source in differentiable), "bind"])
         derivatives = FromOtherOps(*common, vjp_rule=vjp_rule, jvp_rule=jvp_rule)
     elif vjp:
-        backward = backward_of(primitive, vjp, differentiable, residuals, passthrough)
-        derivatives = FromBackwardPrimitive(*common, backward=backward)
-        sources = [*backward.cotangents, *varying, *(set(differentiable) - backward.unsaved)]
-        # An unwanted gradient is None under a plain Tensor, as in torch's own backward ops. With `Tensor?` there
-        # would be no fallback for autograd's `is_grads_batched`.
-        gradients = ["Tensor"] * len(differentiable)
-        _register(backward, gradients, FromReference(backward, sources, backward.outputs, broadcasts))
-    else:
-        derivatives = FromReference(*common)
-    returns = ["Tensor"] * len(outputs) + ["Tensor?"] * len(residuals)
-    _register(primitive, returns, derivatives)
-
-    source = next(iter(passthrough.values()), None)
-    fused = (define_passthrough(primitive, source, returns, derivatives), names.index(source)) if source else None
+        primitive.backward = backward_of(primitive, vjp, residuals, passthrough, vjp_flops, vjp_stages)
+        derivatives = FromBackwardPrimitive(*common, backward=primitive.backward)
     defaults = {key: p.default for key, p in declared.items() if key in names and p.default is not p.empty}
-    return Op(primitive, backward, len(outputs), defaults, fused)
+    return _install(primitive, derivatives, len(outputs), defaults, next(iter(passthrough.values()), None))
 
 
-def define_mutating_op(
-    name: str, forward: Callable[..., None], check: Callable[..., None], **options: Any
-) -> OpOverload:
-    """An op that writes into its first argument. It has kernels and a fake rule, but no transform applies to it."""
+def define_accumulating_op(
+    name: str, forward: Callable[..., None], check: Callable[..., None], adds: Op, stages: str
+) -> Op:
+    """An op that adds into its first argument what `adds` gives for the others. No transform applies to it."""
     target, *others = parameters_of(name, forward)
     parameters = target._replace(type="Tensor(a!)"), *others
-    check_rule = Rule(name, check, [p.name for p in parameters])
-    options["host_inputs"] = frozenset(options.get("host_inputs", ()))
-    primitive = Primitive(name, parameters, (), lambda specs: check_rule(specs) or (), forward, target.name, **options)
-    register(primitive, ())
-    return primitive.op
+    check_rule, term = Rule(name, check, [p.name for p in parameters]), adds._forward
+    primitive = Primitive(
+        name,
+        parameters,
+        (),
+        lambda specs: check_rule(specs) or (),
+        forward,
+        target.name,
+        term.facts,
+        host_inputs=term.host_inputs,
+        check_values=term.check_values,
+        flops=term.flops,
+        stages=stages,
+        adds=term,
+    )
+    _entries[name] = Entry(name)
+    _entries[name].register(primitive, ())
+    return _defined.setdefault(name, Op(primitive, None, 0, {}, None))
 
 
-def _register(primitive: Primitive, returns: Sequence[str], derivatives: Derivatives) -> None:
-    register(primitive, returns)
-    kernel = autograd_kernel(primitive.name, primitive.op.redispatch, derivatives)
-    library(primitive.op.namespace).impl(primitive.op, kernel, "Autograd", with_keyset=True)
+def ops_with_examples() -> list[Op]:
+    return [op for op in _defined.values() if op._forward.facts.example]
+
+
+def _install(
+    primitive: Primitive, derivatives: FromReference, output_count: int, defaults: dict[str, Any], source: str | None
+) -> Op:
+    """A faulty definition has been refused by now, so it cannot cost the op that it would replace."""
+    name, backward = primitive.qualname, primitive.backward
+    own = [op.name() for op in _entries[name].ops] if name in _entries else []
+    for qualname in filter(None, (name, backward.qualname if backward else None, source and f"{name}_passthrough")):
+        namespace, _, short = qualname.partition("::")
+        if qualname not in own and (qualname in registry or hasattr(getattr(torch.ops, namespace), short)):
+            raise ValueError(f"define_op: {name} needs the name {qualname}, which another op has")
+    if name in _entries:
+        _entries.pop(name).remove()
+    entry = _entries[name] = Entry(name)
+
+    def register(primitive: Primitive, returns: Sequence[str], derivatives: FromReference) -> None:
+        entry.register(primitive, returns)
+        kernel = autograd_kernel(primitive.name, primitive.op.redispatch, derivatives)
+        entry.library.impl(primitive.op, kernel, "Autograd", with_keyset=True)
+
+    if backward is not None:
+        sources = [*backward.cotangents, *derivatives.outputs, *(set(primitive.differentiable) - backward.unsaved)]
+        # An unwanted gradient is None under a plain Tensor, as in torch's own backward ops. With `Tensor?` there
+        # would be no fallback for autograd's `is_grads_batched`.
+        gradients = ["Tensor"] * len(backward.outputs)
+        register(backward, gradients, FromReference(backward, sources, backward.outputs, derivatives.broadcasts))
+    returns = ["Tensor"] * output_count + ["Tensor?"] * (len(primitive.outputs) - output_count)
+    register(primitive, returns, derivatives)
+    fused = None
+    if source is not None:
+        fused = define_passthrough(entry, primitive, source, returns, derivatives), primitive.names.index(source)
+    edition = _defined[name]._edition + 1 if name in _defined else 1
+    op = Op(primitive, derivatives, output_count, defaults, fused, edition)
+    vars(_defined.setdefault(name, op)).update(vars(op))  # whoever holds the old op now holds the new one
+    return _defined[name]
+
+
+def _check_name(name: str) -> None:
+    if not re.fullmatch(r"[A-Za-z_]\w*::[A-Za-z_]\w*", name):
+        raise ValueError(f"define_op: name is {name!r}, expected 'namespace::op'")
+    if name in registry and registry[name].is_built_in:
+        raise ValueError(f"define_op: {name} is already defined, and is built in. Give it a kernel by register_kernel.")
 
 
 def _check_names(op: str, parameters: Sequence[Parameter], results: list[str], tensor_inputs: list[str]) -> None:

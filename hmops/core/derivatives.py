@@ -1,7 +1,7 @@
 """Where derivatives come from: the reference, a backward primitive, or rules made of other ops."""
 
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
 from hmops.core.autograd import Options, Tensors
+from hmops.core.checks import check_dtype, check_shape
 from hmops.core.primitive import Primitive, is_float, spec_of, zeros_like_spec
 from hmops.core.signature import Rule, as_tuple
 from hmops.core.tracing import autocast_neutralised, run_reference
@@ -23,13 +24,27 @@ class FromReference:
     outputs: Collection[str]
     broadcasts: bool
     pinned: Collection[str] = ()
+    saved_for: Mapping[str, Collection[str]] = field(default_factory=dict)
 
     def is_differentiable(self, outputs: Tensors) -> Sequence[bool]:
         pairs = zip(self.primitive.outputs, outputs, strict=True)
         return [name in self.outputs and is_float(output) for name, output in pairs]
 
-    def save(self, args: Sequence[Any], outputs: Tensors) -> Sequence[Any]:
+    @property
+    def saved_names(self) -> Sequence[str]:
+        return self.primitive.names
+
+    def save(self, args: Sequence[Any], outputs: Tensors, needed: Sequence[bool]) -> Sequence[Any]:
         return args
+
+    def _worth_saving(self, args: Sequence[Any], needed: Sequence[bool]) -> dict[str, Any]:
+        """The arguments by name, with zeros for those that only gradients which nobody needs would read."""
+        names = self.primitive.names
+        values = dict(zip(names, args, strict=True))
+        for name, readers in self.saved_for.items():
+            if values[name] is not None and not any(needed[names.index(reader)] for reader in readers):
+                values[name] = _zeros_laid_out_like(values[name])
+        return values
 
     def vjp(self, saved: Sequence[Any], cotangents: Tensors, needed: Sequence[bool], options: Options) -> Tensors:
         # A view sheds the wrappers of torch.func levels that have exited, which torch.func.vjp would trip over.
@@ -59,6 +74,12 @@ class FromReference:
         return run_reference(self.primitive, args, options.batch_dims, self.broadcasts, pinned)
 
 
+def _zeros_laid_out_like(tensor: Tensor) -> Tensor:
+    """One line of them, so that a rule still sees which axis is innermost, and a kernel need not copy its rows."""
+    line = [size if stride == 1 else 1 for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
+    return tensor.new_zeros(line).expand(tensor.shape)
+
+
 def _tangent_of(dual: Tensor) -> Tensor:
     primal, tangent = unpack_dual(dual, level=0)
     # A copy, because the reference may hand back an input's own tangent, or one tangent for two outputs.
@@ -75,12 +96,16 @@ class FromBackwardPrimitive(FromReference):
         own = len(self.primitive.outputs)
         return [*super().is_differentiable(outputs[:own]), *[True] * len(outputs[own:])]
 
-    def save(self, args: Sequence[Any], outputs: Tensors) -> Sequence[Any]:
-        values = dict(zip((*self.primitive.names, *self.primitive.outputs), (*args, *outputs), strict=False))
+    @property
+    def saved_names(self) -> Sequence[str]:
+        return self.backward.names[len(self.backward.cotangents) : -1]
+
+    def save(self, args: Sequence[Any], outputs: Tensors, needed: Sequence[bool]) -> Sequence[Any]:
+        values = self._worth_saving(args, needed) | dict(zip(self.primitive.outputs, outputs, strict=False))
         for name in self.backward.unsaved:
             if (tensor := values[name]) is not None:
                 values[name] = zeros_like_spec(spec_of(tensor), tensor)
-        return [values[name] for name in self.backward.names[len(self.backward.cotangents) : -1]]
+        return [values[name] for name in self.saved_names]
 
     def vjp(self, saved: Sequence[Any], cotangents: Tensors, needed: Sequence[bool], options: Options) -> Tensors:
         names = self.primitive.names
@@ -102,12 +127,26 @@ class FromOtherOps(FromReference):
     vjp_rule: Rule
     jvp_rule: Rule
 
+    @property
+    def saved_names(self) -> Sequence[str]:
+        return [*self.primitive.names, *[f"d_{name}" for name in self.primitive.outputs]]
+
+    def save(self, args: Sequence[Any], outputs: Tensors, needed: Sequence[bool]) -> Sequence[Any]:
+        """The arguments that the rule asks for, then the zeros that stand in for absent cotangents."""
+        values = self._worth_saving(args, needed)
+        zeros = [None if out is None else zeros_like_spec(spec_of(out), out) for out in outputs]
+        return [*[value if name in self.vjp_rule.names else None for name, value in values.items()], *zeros]
+
     def vjp(self, saved: Sequence[Any], cotangents: Tensors, needed: Sequence[bool], options: Options) -> Tensors:
         names = self.primitive.names
-        values = self._values(saved, options)
-        values |= {f"d_{name}": seed for name, seed in zip(self.primitive.outputs, cotangents, strict=True)}
+        values = self._values(saved[: len(names)], options)
+        for name, seed, zeros in zip(self.saved_names[len(names) :], cotangents, saved[len(names) :], strict=True):
+            if seed is not None and name[2:] in self.outputs:
+                check_shape(f"{self.primitive.name}: {name}", seed, *zeros.shape)
+                check_dtype(f"{self.primitive.name}: {name}", seed, zeros.dtype)
+            values[name] = zeros if seed is None and name not in self.vjp_rule.takes_none else seed
         values["needs"] = {name for name, is_needed in zip(names, needed, strict=True) if is_needed}
-        gradients = dict(zip(self.inputs, as_tuple(self.vjp_rule(values)), strict=True))
+        gradients = dict(zip(self.inputs, as_tuple(self.vjp_rule.by_keyword(values)), strict=True))
         return [gradients.get(name) for name in names]
 
     def jvp(self, args: Sequence[Any], outputs: Tensors, tangents: Tensors, options: Options) -> Tensors:

@@ -1,6 +1,7 @@
 """Running a primitive on real tensors. All that follows from shapes alone is worked out once and cached."""
 
 import itertools
+import math
 import os
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -17,7 +18,7 @@ from hmops.core.primitive import Primitive, unwrap, zeros_like_spec
 from hmops.core.signature import Rule
 from hmops.core.storage import check_storage
 from hmops.core.torch_internals import autocast_disabled, is_profiling
-from hmops.kernels.interface import Unusable
+from hmops.kernels.interface import Kernel, Unusable
 
 _CHECK_DEVICE_VALUES = os.environ.get("HMOPS_CHECK_VALUES", "0") not in ("", "0")
 _MAX_PLANS = 4096  # token counts that change every step must not grow the cache for ever
@@ -40,6 +41,12 @@ def _reshaper(old: tuple[int, ...], new: tuple[int, ...], samples: tuple[int, ..
     return methodcaller("reshape", *samples, *new)
 
 
+def _fill_with_zeros(out: Any, **_: Any) -> None:
+    for tensor in out:
+        if tensor is not None:
+            tensor.zero_()
+
+
 class Plan:
     """How to serve every call with these shapes, dtypes, devices and options."""
 
@@ -55,14 +62,20 @@ class Plan:
         choice, kernel = choose(primitive, backend, {**flat, "wanted": self.wanted}, batch_dims > 0, failed)
         if choice.backend is None or kernel is None:
             raise BackendError(f"{primitive.name}: the forced backend {backend!r} {choice.declined[backend]}")
-        warn_of_fallback(choice)
+        warn_of_fallback(choice, primitive.facts.part_of)
         self.backend = choice.backend
+        if self.backend == REFERENCE and primitive.gives_zeros(specs, outputs):
+            kernel = Kernel(_fill_with_zeros)
         self.kernel = primitive.rule(kernel.run)
         if ignored := set(primitive.cotangents) - set(self.kernel.names):
             raise TypeError(f"{primitive.name}: the {self.backend} kernel does not take {', '.join(sorted(ignored))}")
         self.fills_out = "out" in self.kernel.names
         self.batch = tuple(args[primitive.names.index(primitive.anchor)].shape[:batch_dims])
-        self.samples = self.batch[-1:] if kernel.takes_samples else ()  # the axis that the kernel sees, if any
+        # Nested vmaps become one axis. That may copy a shared operand, as in torch's own rules, which on the CPU would
+        # cost more than a loop over the outer axes.
+        self.merges = kernel.takes_samples and batch_dims > 1 and self.backend != "cpu"
+        seen = (math.prod(self.batch),) if self.merges else self.batch[-1:]
+        self.samples = seen if kernel.takes_samples else ()  # the axis that the kernel sees, if any
         self.zeros = list(primitive.flat_specs(primitive.zero_cotangents(self.kernel, specs), row_axes).items())
         self.reshapes = [
             (name, _reshaper(specs[name].shape, flat[name].shape, self.samples))
@@ -83,6 +96,14 @@ class Plan:
         if not self.batch and not self.fills_out:
             return self._own(self._run_sample(args, ()), args)
         outputs = [allocate and allocate() for allocate in self.allocators]
+        if 0 in self.batch:
+            return outputs
+        if self.merges:
+            last = len(self.batch) - 1
+            self._run_sample(
+                *([v.flatten(0, last) if isinstance(v, Tensor) else v for v in vs] for vs in (args, outputs))
+            )
+            return outputs
         if self.batch == self.samples:
             self._run_sample(args, outputs)
             return outputs
@@ -135,7 +156,7 @@ class Plan:
     def _check_samples(self, check: Rule, values: dict[str, Any]) -> None:
         lists = [values[name] for name in self.primitive.host_inputs if values[name] is not None]
         are_shared = all(tensor.stride(0) == 0 for tensor in lists)
-        for i in range(min(self.samples[0], 1) if are_shared else self.samples[0]):
+        for i in range(1 if are_shared else self.samples[0]):
             sample = {name: v[i] if isinstance(v := values[name], Tensor) else v for name in check.names}
             self.primitive.check(check, sample)
 

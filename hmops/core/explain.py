@@ -55,7 +55,7 @@ class _DryRun(TorchDispatchMode):
         outputs = primitive.infer(specs)
         self.forward.append(_full_choice(primitive, forced, specs, batch_dims))
         anchor = args[primitive.names.index(primitive.anchor)]
-        if backward := registry.get(f"{primitive.qualname}_backward"):
+        if backward := primitive.backward:
             backward_specs = _backward_specs(primitive, backward, specs, outputs)
             self.backward.append(_full_choice(backward, forced, backward_specs, batch_dims))
         return unwrap([spec and zeros_like_spec(spec, anchor, anchor.shape[:batch_dims]) for spec in outputs])

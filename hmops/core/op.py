@@ -1,13 +1,18 @@
 """The callable that `define_op` returns."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
+from torch import Tensor
 
 from hmops.core import backends
+from hmops.core.autograd import Options
+from hmops.core.checks import check_convertible
+from hmops.core.derivatives import FromReference
 from hmops.core.execution import forget_plans
 from hmops.core.primitive import Primitive
+from hmops.core.saved import Saved
 from hmops.core.torch_internals import OpOverload
 from hmops.kernels.interface import Kernel
 
@@ -21,16 +26,20 @@ class Op:
     def __init__(
         self,
         forward: Primitive,
-        backward: Primitive | None,
+        derivatives: FromReference | None,
         output_count: int,
         defaults: dict[str, Any],
         passthrough: tuple[OpOverload, int] | None,
+        edition: int = 1,
     ) -> None:
         self.primitive = forward.op
         self.__name__ = forward.name
         self.__doc__ = forward.reference.__doc__
-        self._forward, self._backward = forward, backward
+        self._forward, self._derivatives = forward, derivatives
+        self._edition = edition
+        self._label = forward.qualname + f" (definition {edition})" * (edition > 1)
         self._names = forward.names
+        self._numbers = [(i, p.name, kind) for i, p in enumerate(forward.parameters) if (kind := p.number_type)]
         self._output_count = output_count
         self._defaults = defaults
         self._passthrough = passthrough
@@ -41,21 +50,75 @@ class Op:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if kwargs or len(args) != len(self._names):
             args = self._positional(args, kwargs)
+        if self._passthrough is not None and torch.is_grad_enabled():
+            results = self._bind(self._passthrough[0], args)
+            return *results[: self._output_count], results[-1]
+        return self._outputs(self._bind(self.primitive, args), args)
+
+    def fwd(self, *args: Any, **kwargs: Any) -> tuple[Any, Saved]:
+        """The op's outputs, and a pytree of what `bwd` needs."""
+        if self._derivatives is None:
+            raise TypeError(f"{self.__name__} changes its first argument, so it has no pure forward and VJP")
+        args = self._positional(args, kwargs)
+        results = self._bind(self.primitive, args)
+        varied = self._forward.differentiable
+        needed = tuple([name in varied and arg is not None for name, arg in zip(self._names, args, strict=True)])
+        kept = self._derivatives.save(args, results, needed) if varied else ()
+        values = list(zip(self._derivatives.saved_names, kept, strict=False))
+        options = tuple([(name, value) for name, value in values if not isinstance(value, Tensor)])
+        tensors = {name: value for name, value in values if isinstance(value, Tensor)}
+        return self._outputs(results, args), Saved(tensors, self._label, options, needed, backends.forced.name)
+
+    def bwd(self, saved: Saved, cotangents: Any) -> tuple[Tensor | None, ...]:
+        """The gradient of each differentiable input, or None for one that was None.
+
+        `cotangents` are shaped like `fwd`'s outputs. None stands for zeros, and goes with an integer output.
+        """
+        if not isinstance(saved, Saved) or saved.op != self._label or self._derivatives is None:
+            found = f"from {saved.op}" if isinstance(saved, Saved) else f"a {type(saved).__name__}"
+            raise TypeError(f"{self.__name__}.bwd: saved is {found}, expected what fwd returns for {self._label}")
+        seeds = list(cotangents) if isinstance(cotangents, (tuple, list)) else [cotangents]
+        count = self._output_count + (self._passthrough is not None)
+        if len(seeds) != count or not all(seed is None or isinstance(seed, Tensor) for seed in seeds):
+            found = ", ".join(type(seed).__name__ for seed in seeds)
+            raise TypeError(f"{self.__name__}.bwd: cotangents are ({found}), expected {count}, each a Tensor or None")
+        if not self._forward.differentiable:
+            return ()
+        values = dict(saved.options) | saved.tensors
+        residuals = [None] * (len(self._forward.outputs) - self._output_count)
+        forced = backends.forced.name
+        gradients = self._derivatives.vjp(
+            [values[name] for name in self._derivatives.saved_names],
+            [*seeds[: self._output_count], *residuals, *seeds[self._output_count :]],
+            saved.needed,
+            Options(saved.backend if forced == backends.AUTO else forced, 0),
+        )
+        return tuple([gradients[self._names.index(name)] for name in self._forward.differentiable])
+
+    def _example(self, draw: Any, tokens: int) -> dict[str, Any]:
+        assert self._forward.facts.example is not None
+        return dict(
+            zip(self._names, self._positional(tuple(self._forward.facts.example(draw, tokens)), {}), strict=True)
+        )
+
+    def _bind(self, op: OpOverload, args: Sequence[Any]) -> Sequence[Any]:
+        for position, name, kind in self._numbers:
+            if type(args[position]) is not kind and args[position] is not None:
+                check_convertible(f"{self.__name__}: {name}", args[position], kind)
         # Read here and passed as an argument, the name reaches backward, and compiled code guards on it.
         backend = backends.forced.name
-        fused = self._passthrough is not None and torch.is_grad_enabled()
-        op = self._passthrough[0] if self._passthrough is not None and fused else self.primitive
         try:
             results = op(*args) if backend == backends.AUTO else op(*args, backend=backend)
         except RuntimeError:  # which is how the dispatcher reports a wrong type
             for parameter, value in zip(self._forward.parameters, args, strict=True):
                 parameter.check_type(self.__name__, value)
             raise
-        if not isinstance(results, (tuple, list)):
-            results = (results,)
+        return results if isinstance(results, (tuple, list)) else (results,)
+
+    def _outputs(self, results: Sequence[Any], args: Sequence[Any]) -> Any:
         if self._passthrough is not None:
-            return *results[: self._output_count], results[-1] if fused else args[self._passthrough[1]]
-        return results[0] if self._output_count == 1 else tuple(results[: self._output_count])
+            return *results[: self._output_count], args[self._passthrough[1]]
+        return results[0] if self._output_count <= 1 else tuple(results[: self._output_count])
 
     def _positional(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
         rest = self._names[len(args) :]
@@ -85,9 +148,9 @@ class Op:
         self, backend: str, *, device: str | None = None, declines: Declines | None = None
     ) -> Callable[[Function], Function]:
         """Decorate a backward kernel. It may ask for what the VJP rule asks for, and for residuals."""
-        if self._backward is None:
+        if self._forward.backward is None:
             raise TypeError(f"{self.__name__} has no backward primitive")
-        return _registrar(self._backward, backend, device, declines)
+        return _registrar(self._forward.backward, backend, device, declines)
 
 
 def _registrar(

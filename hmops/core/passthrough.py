@@ -6,20 +6,21 @@ A primitive may not alias its input. A thin op around it may, and is taken apart
 from collections.abc import Sequence
 from typing import Any
 
-from hmops.core.autograd import Derivatives, autograd_kernel, is_dual
+from hmops.core.autograd import Derivatives, autograd_kernel
 from hmops.core.batching import vmap_kernel
+from hmops.core.checks import is_dual
 from hmops.core.primitive import Primitive
-from hmops.core.registration import declare, library
+from hmops.core.registration import Entry
 from hmops.core.signature import as_tuple
 from hmops.core.torch_internals import OpOverload, hidden_from_dynamo
 
 
 def define_passthrough(
-    primitive: Primitive, source: str, returns: Sequence[str], derivatives: Derivatives
+    entry: Entry, primitive: Primitive, source: str, returns: Sequence[str], derivatives: Derivatives
 ) -> OpOverload:
     position = primitive.names.index(source)
     parameters = [p._replace(type="Tensor(a)") if p.name == source else p for p in primitive.parameters]
-    op = declare(f"{primitive.qualname}_passthrough", parameters, [*returns, "Tensor(a)"])
+    op = entry.declare(f"{primitive.qualname}_passthrough", parameters, [*returns, "Tensor(a)"])
 
     def unfused(*args: Any, **options: Any) -> tuple[Any, ...]:
         return *as_tuple(primitive.op(*args, **options)), args[position].view_as(args[position])
@@ -30,7 +31,7 @@ def define_passthrough(
         # Forward mode gains nothing from the fusion, and is strict about a Function that returns a view.
         return unfused(*args, **options) if any(map(is_dual, args)) else fused(keyset, *args, **options)
 
-    lib = library(op.namespace)
+    lib = entry.library
     lib.impl(op, unfused, "CompositeImplicitAutograd")
     lib.impl(op, unfused, "Functionalize")
     for device in ("CPU", "CUDA", "PrivateUse1"):  # the composite kernel would win over one for all of Autograd

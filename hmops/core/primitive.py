@@ -1,9 +1,10 @@
 """A primitive: one `torch.ops` entry with its shape rule, its reference and its kernels."""
 
 import functools
+import itertools
 import math
 from collections import namedtuple
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,6 +12,8 @@ import torch
 from torch import Tensor
 
 from hmops.core.backends import REFERENCE
+from hmops.core.compile_cache import key_by_op
+from hmops.core.facts import Facts
 from hmops.core.signature import Parameter, Rule, as_tuple
 from hmops.core.torch_internals import OpOverload
 from hmops.kernels.interface import Kernel, Spec
@@ -34,12 +37,18 @@ class Primitive:
     shapes: Callable[[dict[str, Any]], Specs]
     reference: Callable[..., Any]
     anchor: str
+    facts: Facts
     differentiable: tuple[str, ...] = ()
     row_ndim: int = 0
     row_inputs: frozenset[str] = frozenset()
     row_outputs: frozenset[str] = frozenset()
     host_inputs: frozenset[str] = frozenset()
     check_values: Callable[..., None] | None = None
+    flops: Rule | None = None
+    stages: str = ""
+    # What a primitive without outputs adds into its first argument: this one's result for the others.
+    adds: "Primitive | None" = None
+    backward: "Primitive | None" = None
     # A backward primitive's cotangents, each with the Spec of the zeros that stand in when it is None.
     cotangents: tuple[str, ...] = ()
     cotangent_specs: Callable[[dict[str, Any]], Specs] | None = None
@@ -55,6 +64,10 @@ class Primitive:
         self.rule = functools.cache(self._rule)
         self.kernels[REFERENCE] = Kernel(self.reference), None
 
+    @property
+    def is_built_in(self) -> bool:
+        return self.qualname.startswith("hmops::")
+
     def _rule(self, function: Callable[..., Any]) -> Rule:
         return Rule(self.name, function, [*(name for name in self.names if name not in self.unsaved), "wanted", "out"])
 
@@ -68,7 +81,8 @@ class Primitive:
         for name, value in specs.items():
             if not isinstance(value, Tensor):
                 continue
-            if value.device != anchor.device and name not in self.host_inputs:
+            # A list on the meta device has no values, and would send the whole call to the fake rule.
+            if value.device != anchor.device and (name not in self.host_inputs or value.is_meta):
                 raise ValueError(
                     f"{self.name}: {name} is on {value.device}, expected {anchor.device} like {self.anchor}"
                 )
@@ -89,7 +103,9 @@ class Primitive:
         try:
             rule(values)
         except ValueError as error:
-            raise ValueError(f"{self.name.removesuffix('_backward')}: {error}") from None
+            raise ValueError(
+                f"{self.name.removesuffix('_backward') if self.cotangents else self.name}: {error}"
+            ) from None
 
     def row_axes(self, specs: dict[str, Any]) -> int | None:
         return specs[self.anchor].ndim - self.row_ndim if self.row_inputs else None
@@ -98,9 +114,34 @@ class Primitive:
         """Specs of inputs as rules see them."""
         return {name: _flat(spec, row_axes) if name in self.row_inputs else spec for name, spec in specs.items()}
 
+    def flat_values(self, values: dict[str, Any], row_axes: int | None) -> dict[str, Any]:
+        """One sample's tensors as rules see them."""
+        per_row = self.row_inputs | self.row_outputs
+        return {
+            name: value.reshape(math.prod(value.shape[:row_axes]), *value.shape[row_axes:])
+            if name in per_row and value is not None
+            else value
+            for name, value in values.items()
+        }
+
+    def samples(self, values: dict[str, Any], batch_dims: int) -> Iterator[tuple[tuple[int, ...], dict[str, Any]]]:
+        """Each sample's index, and its share of a call's values."""
+        for index in itertools.product(*map(range, values[self.anchor].shape[:batch_dims])):
+            yield index, {name: v[index] if isinstance(v, Tensor) else v for name, v in values.items()}
+
     def flat_outputs(self, outputs: Specs, row_axes: int | None) -> Specs:
         pairs = zip(self.outputs, outputs, strict=True)
         return self.Outputs(*(_flat(spec, row_axes) if name in self.row_outputs else spec for name, spec in pairs))
+
+    def gives_zeros(self, specs: dict[str, Any], outputs: Specs) -> bool:
+        """Whether each output is empty or an empty sum, as with no tokens. The reference would still do its loops."""
+        if self.cotangent_specs is not None:
+            return all(spec is None or 0 in spec.shape for spec in self.cotangent_specs(specs))
+        return bool(outputs and all(spec is None or 0 in spec.shape for spec in outputs)) or any(
+            spec is not None and (position := self.facts.position(name, axis)) and spec.shape[position] == 0
+            for axis in self.facts.summed_axes(specs)
+            for name, spec in specs.items()
+        )
 
     def zero_cotangents(self, rule: Rule, specs: dict[str, Any]) -> dict[str, Spec]:
         """The absent cotangents that `rule` has not declared optional."""
@@ -134,6 +175,7 @@ class Primitive:
 
     def fake(self, *args: Any, backend: str = "", batch_dims: int = 0) -> Any:
         outputs = self.infer(self.specs(args, batch_dims))
+        key_by_op(self.qualname, outputs, self.is_built_in)
         anchor = args[self.names.index(self.anchor)]
         batch = anchor.shape[:batch_dims]
         return unwrap([spec and anchor.new_empty((*batch, *spec.shape), dtype=spec.dtype) for spec in outputs])

@@ -1,45 +1,60 @@
-"""Entering primitives into torch's dispatcher."""
+"""Entering an op's primitives into torch's dispatcher, and taking them out again."""
 
-import functools
+import sys
 from collections.abc import Callable, Sequence
 
 import torch
+from torch.library import Library
 
 from hmops.core.batching import vmap_kernel
-from hmops.core.execution import executor
+from hmops.core.execution import executor, forget_plans
 from hmops.core.primitive import Primitive, registry
 from hmops.core.signature import Parameter, schema
-from hmops.core.torch_internals import OpOverload, hidden_from_dynamo
+from hmops.core.torch_internals import OpOverload, destroy, hidden_from_dynamo
 
-_extensions: list[Callable[[Primitive], None]] = []
+Extension = Callable[[Primitive, Library], None]
 
-
-@functools.cache
-def library(namespace: str) -> torch.library.Library:
-    return torch.library.Library(namespace, "FRAGMENT")
+_extensions: list[Extension] = []
+_libraries: dict[Primitive, Library] = {}
 
 
-def declare(qualname: str, parameters: Sequence[Parameter], returns: Sequence[str]) -> OpOverload:
-    namespace, name = qualname.split("::")
-    library(namespace).define(name + schema(parameters, returns), tags=(torch.Tag.pt2_compliant_tag,))
-    return getattr(getattr(torch.ops, namespace), name).default
+class Entry:
+    """All that one op has in the dispatcher."""
+
+    def __init__(self, qualname: str) -> None:
+        self.library = Library(qualname.partition("::")[0], "FRAGMENT")
+        self.ops: list[OpOverload] = []
+        self.primitives: list[Primitive] = []
+
+    def declare(self, qualname: str, parameters: Sequence[Parameter], returns: Sequence[str]) -> OpOverload:
+        namespace, name = qualname.split("::")
+        self.library.define(name + schema(parameters, returns), tags=(torch.Tag.pt2_compliant_tag,))
+        self.ops.append(getattr(getattr(torch.ops, namespace), name).default)
+        return self.ops[-1]
+
+    def register(self, primitive: Primitive, returns: Sequence[str]) -> None:
+        """Everything but derivatives."""
+        op = primitive.op = self.declare(primitive.qualname, primitive.parameters, returns)
+        self.library.impl(op, hidden_from_dynamo(executor(primitive)), "CompositeExplicitAutograd")
+        torch.library.register_fake(op, primitive.fake, lib=self.library)
+        if primitive.outputs:
+            self.library.impl(op, vmap_kernel(primitive, op), "FuncTorchBatched")
+        self.primitives.append(primitive)
+        registry[primitive.qualname], _libraries[primitive] = primitive, self.library
+        for extend in _extensions:
+            extend(primitive, self.library)
+
+    def remove(self) -> None:
+        for primitive in self.primitives:
+            del registry[primitive.qualname], _libraries[primitive]
+        destroy(self.library, self.ops)
+        forget_plans()
+        if "torch._dynamo" in sys.modules:  # compiled code finds an op by name, but has the old rules built in
+            torch.compiler.reset()
 
 
-def register(primitive: Primitive, returns: Sequence[str]) -> None:
-    """Everything but derivatives."""
-    op = primitive.op = declare(primitive.qualname, primitive.parameters, returns)
-    lib = library(op.namespace)
-    lib.impl(op, hidden_from_dynamo(executor(primitive)), "CompositeExplicitAutograd")
-    torch.library.register_fake(op, primitive.fake, lib=lib)
-    if primitive.outputs:
-        lib.impl(op, vmap_kernel(primitive, op), "FuncTorchBatched")
-    registry[primitive.qualname] = primitive
-    for extend in _extensions:
-        extend(primitive)
-
-
-def for_every_primitive(extend: Callable[[Primitive], None]) -> None:
+def for_every_primitive(extend: Extension) -> None:
     """Call `extend` on each primitive that exists, and on each that is defined from now on."""
     _extensions.append(extend)
-    for primitive in list(registry.values()):
-        extend(primitive)
+    for primitive, library in list(_libraries.items()):
+        extend(primitive, library)

@@ -45,6 +45,10 @@ class Parameter(NamedTuple):
     def is_optional(self) -> bool:
         return self.type.endswith("?")
 
+    @property
+    def number_type(self) -> Any:
+        return {"int": int, "float": float, "int[]": int}.get(self.type.rstrip("?"))
+
     def check_type(self, op: str, value: object) -> None:
         expected = self.type.rstrip("?")
         if not isinstance(value, _PYTHON_TYPES[expected]) and not (value is None and self.is_optional):
@@ -107,6 +111,10 @@ class Rule:
     def __call__(self, values: dict[str, Any]) -> Any:
         if self._pick:  # a microsecond quicker than keywords, which shows in a one-token call
             return self.function(*self._pick(values))
+        return self.by_keyword(values)
+
+    def by_keyword(self, values: dict[str, Any]) -> Any:
+        """The form of a call that Dynamo can trace."""
         return self.function(**{name: values[name] for name in self.names})
 
 

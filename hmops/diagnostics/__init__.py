@@ -12,6 +12,7 @@ from hmops.diagnostics._replay import Replay, replay
 from hmops.diagnostics._rows import Rows
 from hmops.diagnostics._summary import Summary
 from hmops.ops.pipeline import Pipeline, Stage
+from hmops.reference.stages import stage
 
 __all__ = [
     "Call",
@@ -35,4 +36,5 @@ __all__ = [
     "pipeline",
     "plot_pipeline",
     "replay",
+    "stage",
 ]

@@ -12,7 +12,6 @@ from hmops.reference.precision import wide
 
 # Of a row's largest magnitude: two units in the last place of a narrow dtype, or a long sum's error in a wide one.
 _TOLERANCES = {torch.bfloat16: 2**-6, torch.float16: 2**-9, torch.float32: 1e-4, torch.float64: 1e-10}
-_NOISE_MARGIN = 8
 
 
 @dataclass(frozen=True)
@@ -34,9 +33,9 @@ def check_tolerance(tolerance: float | None) -> None:
 
 
 def mismatches(
-    actual: Tensor, expected: Tensor, layout: Layout, tolerance: float | None, exact: Tensor | None = None
+    actual: Tensor, expected: Tensor, layout: Layout, tolerance: float | None, noise: Tensor | None = None
 ) -> Tensor:
-    """Marks what differs. `exact` shows how far rounding alone has moved `expected`, as when a sum cancels."""
+    """Marks what differs. `noise` allows for what rounding alone can do to each row, as when a sum cancels."""
     if not (actual.is_floating_point() and expected.is_floating_point() and actual.numel()):
         return actual != expected
     coarser = max(actual.dtype, expected.dtype, key=lambda dtype: torch.finfo(dtype).eps)
@@ -46,12 +45,21 @@ def mismatches(
     )
     if tolerance is None:
         allowed = allowed + max(limits.tiny * limits.eps, torch.finfo(e.dtype).tiny)  # some chips flush subnormals
-        if exact is not None:
-            noise = ((e - exact).abs() - limits.eps * exact.abs()).clamp(min=0)
-            allowed = allowed + _NOISE_MARGIN * _row_scale(noise, layout, 0.9)
+        if noise is not None:
+            allowed = allowed + noise
     # Whether a sum of infinities is NaN depends on its order, so NaN agrees with anything that is not finite.
     both_lost = (a.isnan() & ~e.isfinite()) | (e.isnan() & ~a.isfinite())
     return ~((a == e) | ((a - e).abs() <= allowed) | both_lost)
+
+
+def rounding_allowance(result: Tensor, exact: Tensor, layout: Layout) -> Tensor:
+    """From the error that `result` has beyond its last rounding. That is a single draw, hence the margins."""
+    error = ((wide(result) - exact).abs() - torch.finfo(result.dtype).eps * exact.abs()).clamp(min=0)
+    return 8 * _row_scale(error, layout, 0.9)
+
+
+def noise_allowance(noisy: Tensor, exact: Tensor, layout: Layout) -> Tensor:
+    return 4 * _row_scale(noisy - exact, layout, 0.5)
 
 
 def difference(

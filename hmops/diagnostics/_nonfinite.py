@@ -3,12 +3,12 @@
 import os
 from dataclasses import dataclass
 
+from hmops.core.checks import check_count
 from hmops.diagnostics._format import CaptureError
 from hmops.diagnostics._reader import Call, Capture, as_capture
 from hmops.diagnostics._replay import replay
 from hmops.diagnostics._rows import Rows, listed
 from hmops.diagnostics._summary import INPUT, KERNEL, REPLAY, Summary, fault_mask
-from hmops.ops.gate_plan import check_count
 
 _CAUSES = {
     "input": "It was already in the call's input: look at what ran before.",

@@ -1,6 +1,7 @@
 """Opening a capture. It is only ever read as JSON and safetensors, so one from a stranger runs no code."""
 
 import json
+import math
 import os
 import zlib
 from dataclasses import dataclass
@@ -50,6 +51,12 @@ class Call:
     def tensors(self) -> tuple[Tensors, Tensors]:
         """The inputs and the kernel's outputs, by name, on the CPU."""
         safetensors = _extras.safetensors()
+        for name, layout in (*self.inputs.items(), *self.outputs.items()):
+            # An expanded tensor takes no room in the file, but looking at it does.
+            if math.prod(max(size, 1) for size in layout.shape) * layout.dtype.itemsize > _memory():
+                raise CaptureError(
+                    f"{self.file}: {name} has shape {list(layout.shape)}, which exceeds this machine's memory"
+                )
         data = _read(self.file)
         if zlib.crc32(data) != self.crc32:
             raise CaptureError(f"{self.file} is damaged: its checksum is wrong")
@@ -128,6 +135,10 @@ def load(folder: str | os.PathLike[str]) -> Capture:
 
 def as_capture(source: Capture | str | os.PathLike[str]) -> Capture:
     return source if isinstance(source, Capture) else load(source)
+
+
+def _memory() -> int:
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
 
 def _read(path: Path) -> bytes:

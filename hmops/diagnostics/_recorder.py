@@ -3,6 +3,7 @@
 import os
 import threading
 import warnings
+import weakref
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -15,13 +16,14 @@ from torch import Tensor
 from torch.utils.module_tracker import ModuleTracker
 
 from hmops.core import observers
+from hmops.core.checks import check_count
 from hmops.core.primitive import Primitive, registry
+from hmops.core.workers import default_workers
 from hmops.diagnostics import _extras
-from hmops.diagnostics._families import layouts_of, public_name
 from hmops.diagnostics._format import compact, encode_layout, encode_option, rank_folder
+from hmops.diagnostics._layouts import layouts_of
 from hmops.diagnostics._summary import INPUT, KERNEL, fault_mask
 from hmops.diagnostics._writer import Writer
-from hmops.ops.gate_plan import check_count, default_workers
 from hmops.reference.precision import wide_dtype
 
 _AUTOGRAD = ModuleTracker()  # never entered; its is_bw is torch's public way to ask whether backward is running
@@ -43,7 +45,7 @@ def capture(
 
     Args:
         folder: Each rank writes a subfolder of its own, and raises FileExistsError if that is already there.
-        ops: Names or patterns such as "mhc_*". An op's name covers its backward. By default every op.
+        ops: Names or patterns with a *. An op's name covers its backward. By default every op.
         direction: "forward" or "backward". By default both.
         ranks: By default every rank.
         wait: How many steps to skip. `Recorder.step` ends a step.
@@ -102,7 +104,7 @@ class Recorder:
         self._before: dict[int, Tensor] = {}  # by thread: what a mutating op is about to change
         self._taps = ExitStack()
         self._lock = threading.RLock()
-        self._process = os.getpid()
+        _recorders.add(self)
 
     def step(self) -> None:
         """End a training step. Call it outside compiled code."""
@@ -139,12 +141,12 @@ class Recorder:
 
     def _before_mutation(self, primitive: Primitive, target: Tensor) -> None:
         with self._lock, self._never_raising():
-            if self._is_writing() and self._settings.covers_call(primitive, _direction(primitive)):
+            if self._writer is not None and self._settings.covers_call(primitive, _direction(primitive)):
                 self._before[threading.get_ident()] = target.detach().clone()
 
     def _after_call(self, call: observers.Call) -> None:
         with self._lock, self._never_raising():
-            if not self._is_writing():
+            if self._writer is None:
                 return
             direction = _direction(call.primitive)
             if self._settings.covers_call(call.primitive, direction):
@@ -190,11 +192,8 @@ class Recorder:
             self._end("budget")
             _warn(f"{primitive.name} in step {self._step} would exceed max_bytes = {self._settings.max_bytes}")
 
-    def _is_writing(self) -> bool:
-        return self._writer is not None and os.getpid() == self._process  # a forked data loader inherits the tap
-
     def _end(self, ending: str) -> None:
-        if self._writer is not None and self._is_writing():
+        if self._writer is not None:
             with suppress(OSError):  # the capture then reads as one that was killed
                 self._writer.end(ending)
         self._writer = None
@@ -210,6 +209,19 @@ class Recorder:
             _warn(f"{type(error).__name__}: {error}")
 
 
+_recorders: weakref.WeakSet[Recorder] = weakref.WeakSet()
+
+
+def _after_fork() -> None:
+    """A forked data loader inherits the tap, and the lock too, perhaps held by a thread that it does not have."""
+    for recorder in _recorders:
+        recorder._lock, recorder._writer = threading.RLock(), None
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
+
+
 def _warn(reason: str) -> None:
     warnings.warn(f"hmops.diagnostics.capture has stopped recording: {reason}", RuntimeWarning, stacklevel=2)
 
@@ -222,12 +234,12 @@ def _rank() -> int:
 
 
 def _direction(primitive: Primitive) -> str:
-    """grouped_matmul's backward is made of forward primitives, which only their time of calling gives away."""
+    """A backward may be made of forward primitives, which only their time of calling gives away."""
     return "backward" if primitive.cotangents or _AUTOGRAD.is_bw else "forward"
 
 
 def _matches(primitive: Primitive, pattern: str) -> bool:
-    names = primitive.qualname, public_name(primitive)
+    names = primitive.qualname, primitive.facts.part_of
     return any(fnmatchcase(name if "::" in pattern else name.partition("::")[2], pattern) for name in names)
 
 
@@ -239,7 +251,7 @@ def _patterns(ops: str | Collection[str] | None) -> list[str] | None:
         if not isinstance(pattern, str):
             raise TypeError(f"capture: ops holds a {type(pattern).__name__}, expected names of ops")
         if not any(_matches(primitive, pattern) for primitive in registry.values()):
-            known = sorted({public_name(primitive).partition("::")[2] for primitive in registry.values()})
+            known = sorted({primitive.facts.part_of.partition("::")[2] for primitive in registry.values()})
             raise ValueError(f"capture: ops holds {pattern!r}, expected a match for one of {', '.join(known)}")
     return patterns
 

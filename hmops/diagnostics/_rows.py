@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from hmops.core.workers import shard_size
 from hmops.diagnostics._format import Layout
-from hmops.ops.gate_plan import shard_size
 
 _SHOWN_RUNS = 6
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import hmops
+from hmops._version import __version__
 from hmops.diagnostics import _extras
 from hmops.diagnostics._format import FORMAT, MANIFEST, VERSION, compact, tensor_file
 
@@ -25,7 +25,7 @@ class Writer:
         self._manifest_bytes = 0
 
     def begin(self, rank: int, settings: dict[str, Any]) -> None:
-        versions = {"hmops": hmops.__version__, "torch": str(torch.__version__)}
+        versions = {"hmops": __version__, "torch": str(torch.__version__)}
         self._append(_line({"format": FORMAT, "version": VERSION, "rank": rank, **versions, "settings": settings}))
 
     def add(self, entry: dict[str, Any], tensors: Mapping[str, Tensor]) -> bool:

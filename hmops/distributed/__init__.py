@@ -2,7 +2,7 @@
 
 import importlib
 
-from hmops.distributed.lazy import when_imported
+from hmops.core.lazy import when_imported
 
 # DTensor takes most of a second to import, and no rule is needed before someone has paid for that.
 when_imported("torch.distributed.tensor", lambda: importlib.import_module("hmops.distributed.dispatch"))

@@ -1,25 +1,28 @@
 """The gate's plan: its device, its workers and its stages."""
 
 import functools
-import numbers
 from dataclasses import dataclass
 from typing import ClassVar
 
 import torch
 
+from hmops.core.checks import check_count
+from hmops.core.workers import default_workers, shard_size
 from hmops.ops.pipeline import Pipeline, parse_pipeline
 
-_ROUTE = """
+ROUTE = """
     Softplus    logits -> softplus
     Sqrt        softplus -> route_scores
+    Sigmoid?    logits -> route_scores
+    Softmax?    logits -> route_scores
     AddBias     route_scores text_bias* vision_bias* image_mask -> biased_scores
     TopK        biased_scores -> top_indices
     Gather      route_scores top_indices -> selected_scores
     ReduceSum   selected_scores -> selected_sum
     AddEpsilon  selected_sum -> normalization_denominator
     Div         selected_scores normalization_denominator -> normalized_scores
-    MulScale    normalized_scores -> routing_weights
-    CastIndex   top_indices -> expert_indices
+    MulScale    normalized_scores -> routing_weights=weights
+    CastIndex   top_indices -> expert_indices=indices
 """
 _NORMALIZATION_GRAD = """
     MulsScaleGrad         grad_routing_weights -> scaled_grad
@@ -37,9 +40,9 @@ _TOP1_GRAD = "MulsScaleGrad grad_routing_weights -> selected_grad"
 _SAVED = "logits route_scores expert_indices selected_scores normalization_denominator"
 _SCATTER_GRAD = f"""
     ZerosLike      route_scores -> zero_grad
-    RouteGradPost  {_SAVED} selected_grad zero_grad -> grad_logits
+    RouteGradPost  {_SAVED} selected_grad zero_grad -> grad_logits=d_logits
 """
-_CORE_COUNTS = {"npu": "vector_core_num", "cuda": "multi_processor_count"}
+ROUTE_GRAD = _NORMALIZATION_GRAD + _SCATTER_GRAD
 
 
 @dataclass(frozen=True)
@@ -49,9 +52,9 @@ class MegaGatePlan:
     device: torch.device
     num_workers: int
 
-    route: ClassVar[Pipeline] = parse_pipeline("Route", _ROUTE)
-    route_grad: ClassVar[Pipeline] = parse_pipeline("RouteGrad", _NORMALIZATION_GRAD, _SCATTER_GRAD)
-    route_grad_top1: ClassVar[Pipeline] = parse_pipeline("RouteGrad, K = 1", _TOP1_GRAD, _SCATTER_GRAD)
+    route: ClassVar[Pipeline] = parse_pipeline("Route", ROUTE)
+    route_grad: ClassVar[Pipeline] = parse_pipeline("RouteGrad", ROUTE_GRAD)
+    route_grad_top1: ClassVar[Pipeline] = parse_pipeline("RouteGrad, K = 1", _TOP1_GRAD + _SCATTER_GRAD)
 
     def row_shards(self, tokens: int) -> tuple[range, ...]:
         """The rows of worker 0, 1, and so on. Workers that are left without a row are not listed."""
@@ -82,29 +85,6 @@ def build_mega_gate_plan(device: torch.device | str, *, num_workers: int | None 
         num_workers = default_workers(device)
     check_count("build_mega_gate_plan: num_workers", num_workers, 1)
     return _cached_plan(device, int(num_workers))
-
-
-def shard_size(tokens: int, workers: int) -> int:
-    """Worker i owns the rows from i times this."""
-    return max(1, -(-tokens // workers))
-
-
-def default_workers(device: torch.device) -> int:
-    if device.type == "cpu":
-        return torch.get_num_threads()
-    if device.type not in _CORE_COUNTS:
-        return 1
-    module = torch.get_device_module(device.type)
-    if not module.is_available():
-        raise ValueError(f"build_mega_gate_plan: num_workers is None, expected a count, as there is no {device} to ask")
-    return int(getattr(module.get_device_properties(device), _CORE_COUNTS[device.type]))
-
-
-def check_count(name: str, count: int, least: int) -> None:
-    if isinstance(count, bool) or not isinstance(count, numbers.Integral):
-        raise TypeError(f"{name} is a {type(count).__name__}, expected int")
-    if count < least:
-        raise ValueError(f"{name} is {count}, expected at least {least}")
 
 
 _cached_plan = functools.cache(MegaGatePlan)

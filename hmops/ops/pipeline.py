@@ -1,6 +1,9 @@
 """An op's insides as data: its stages, and the tensors that pass between them."""
 
+import re
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 
 @dataclass(frozen=True)
@@ -36,17 +39,24 @@ class Pipeline:
         return "\n".join([self.name, *lines, *whole])
 
 
-def parse_pipeline(name: str, *parts: str | Pipeline) -> Pipeline:
-    """Join pipelines and tables. A table's lines read `Stage read read -> written`, with * after a replicated port."""
-    stages: list[Stage] = []
-    replicated: set[str] = set()
-    for part in parts:
-        if isinstance(part, Pipeline):
-            stages += part.stages
-            replicated |= part.replicated
-            continue
-        replicated |= {word[:-1] for word in part.split() if word.endswith("*")}
-        for line in part.replace("*", "").strip().splitlines():
-            stage, *reads, _, writes = line.split()
-            stages.append(Stage(stage, tuple(reads), writes))
-    return Pipeline(name, tuple(stages), frozenset(replicated))
+class Line(NamedTuple):
+    """`output` is the op's name for the port that the stage writes. An `alternative` runs only with other options."""
+
+    stage: Stage
+    output: str
+    alternative: bool
+
+
+def parse_lines(table: str) -> Iterator[Line]:
+    """A line reads `Stage read read -> written`. It may say `Stage?` for an alternative, and `written=output`."""
+    for line in filter(str.strip, table.replace("*", "").splitlines()):
+        if not (match := re.fullmatch(r"\s*(\w+)(\??)([\w\s]*)-> *(\w+)(?:=(\w+))?\s*", line)):
+            raise ValueError(f"a line of stages is {line.strip()!r}, expected 'Stage read read -> written'")
+        name, alternative, reads, writes, output = match.groups()
+        yield Line(Stage(name, tuple(reads.split()), writes), output or writes, bool(alternative))
+
+
+def parse_pipeline(name: str, table: str) -> Pipeline:
+    """A * after a port marks it as replicated."""
+    stages = tuple(line.stage for line in parse_lines(table) if not line.alternative)
+    return Pipeline(name, stages, frozenset(re.findall(r"(\w+)\*", table)))

@@ -1,8 +1,7 @@
 """Each backend's kernels against the float64 reference, forward and backward."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,16 +10,16 @@ import torch.utils.deterministic
 from torch import Tensor
 
 from hmops.core import observers
-from hmops.core.backends import AUTO, REFERENCE, BackendError, backend, known_names
-from hmops.testing._conditioning import NoisyArithmetic
-from hmops.testing._deviation import Deviation, Precision, deviation, magnitude, same_bits
+from hmops.core.backends import AUTO, BUILT_IN, REFERENCE, BackendError, backend, known_names
+from hmops.core.noise import NOISY_RUNS, NoisyArithmetic, Precision
+from hmops.testing._deviation import Deviation, deviation, magnitude, same_bits, slack
 from hmops.testing._flat import FlatCall, Tensors, gradients, in_float64, named_tensors, normal_cotangents
+from hmops.testing._poison import poisoned_memory
 
 Cotangents = Callable[[Tensors], Sequence[Tensor | None]]
 
 _ROUNDS_INSIDE = ("cann",)  # the vendor's kernels round intermediate results
 _NARROW = (torch.float16, torch.bfloat16)
-_NOISY_RUNS = 4
 
 
 @dataclass(frozen=True)
@@ -96,26 +95,13 @@ def compare_backends(
     trial = Trial(FlatCall(op, args, kwargs), cotangents or normal_cotangents, rounds_once)
     names = [REFERENCE, *sorted(known_names - {AUTO, REFERENCE})] if backends is None else backends
     comparisons = [trial.compare(name) for name in names]
-    if backends is None and all(c.declined for c in comparisons[1:]):
-        # No one backend has all the kernels. Their mixture counts if it reaches one that has not yet run.
+    added = [c for c in comparisons[1:] if c.backend not in BUILT_IN]
+    if backends is None and (all(c.declined for c in comparisons[1:]) or any(c.declined for c in added)):
+        # A backend may have only some of the kernels. Their mixture counts if it reaches one that has not yet run.
         measured, mixture = set(trial.kernels_run), trial.compare(AUTO)
         if mixture.failed or trial.kernels_run != measured:
             comparisons.append(mixture)
     return comparisons
-
-
-@contextmanager
-def poisoned_memory() -> Iterator[None]:
-    """torch.empty gives NaN, or the largest integer."""
-    settings: Any = torch.utils.deterministic
-    mode, fills = torch.get_deterministic_debug_mode(), settings.fill_uninitialized_memory
-    torch.set_deterministic_debug_mode(mode or "warn")
-    settings.fill_uninitialized_memory = True
-    try:
-        yield
-    finally:
-        torch.set_deterministic_debug_mode(mode)
-        settings.fill_uninitialized_memory = fills
 
 
 def _chains_narrow_results(calls: Sequence[observers.Call]) -> bool:
@@ -145,7 +131,7 @@ class Trial:
         grads: Tensors = ()
         declined = None
         try:
-            with forced, poisoned_memory(), torch.enable_grad(), observers.observe(calls.append):
+            with forced, poisoned_memory(self.call.tensors), torch.enable_grad(), observers.observe(calls.append):
                 try:
                     leaves = self.call.leaves(self.call.tensors)
                     outputs = self.call(*leaves)
@@ -192,7 +178,7 @@ class Trial:
         precision = Precision.of((*self.call.tensors, *outputs), rounds_once)
         names = [f"output {i}" for i in range(len(outputs))]
         names += [f"the gradient of {self.call.names[i]}" for i in self.call.varied]
-        slacks = [precision.slack(result) if result.is_floating_point() else 0.0 for result in expected]
+        slacks = [slack(precision, result) if result.is_floating_point() else 0.0 for result in expected]
 
         def measure(noise: Sequence[float]) -> tuple[Deviation, ...]:
             return tuple(
@@ -202,7 +188,7 @@ class Trial:
 
         noise = [0.0] * len(expected)
         deviations = measure(noise)
-        for seed in range(_NOISY_RUNS):
+        for seed in range(NOISY_RUNS):
             if all(found.ratio <= 1 for found in deviations):
                 break  # a noisy run is slow, and can only widen the tolerances
             noise = list(map(max, noise, self.noise(precision, seed)))

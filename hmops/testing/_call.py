@@ -18,7 +18,8 @@ class Call(partial):
 
     def __repr__(self) -> str:
         name = getattr(self.func, "__name__", repr(self.func))
-        parts = [f"hmops.{name}" if getattr(hmops, name, None) is self.func else name, *map(_source, self.args)]
+        homes = [module.__name__ for module in (hmops, hmops.primitives) if getattr(module, name, None) is self.func]
+        parts = [next((f"{home}.{name}" for home in homes), name), *map(_source, self.args)]
         parts += [f"{key}={_source(value)}" for key, value in self.keywords.items()]
         return "Call(\n" + "".join(f"    {part},\n" for part in parts) + ")"
 

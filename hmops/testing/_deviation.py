@@ -1,12 +1,12 @@
 """How far a result lies from the expected one, and how far it may."""
 
 import math
-from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from hmops.core.noise import Precision
 from hmops.testing._flat import Mismatch, in_float64
 
 
@@ -34,25 +34,9 @@ class Deviation:
         )
 
 
-@dataclass(frozen=True)
-class Precision:
-    """Typical relative errors of a correct kernel: in its wide arithmetic, and in rounding a result on the way."""
-
-    arithmetic: float
-    rounding: float
-
-    @staticmethod
-    def of(tensors: Iterable[Tensor], rounds_once: bool) -> "Precision":
-        """No sum is taken to be longer than the longest axis, and its error to grow as the root of its length."""
-        tensors = list(tensors)
-        coarsest = max((torch.finfo(t.dtype).eps for t in tensors if t.is_floating_point()), default=0.0)
-        wide = min(coarsest, torch.finfo(torch.float32).eps)
-        length = max((size for tensor in tensors for size in tensor.shape), default=1)
-        return Precision(wide * (2 + math.sqrt(length) / 2), 0.0 if rounds_once else coarsest / 4)
-
-    def slack(self, expected: Tensor) -> float:
-        """The absolute error allowed in a well-conditioned result, before its one last rounding."""
-        return 4 * (self.arithmetic + self.rounding) * magnitude(expected)
+def slack(precision: Precision, expected: Tensor) -> float:
+    """The absolute error allowed in a well-conditioned result, before its one last rounding."""
+    return 4 * (precision.arithmetic + precision.rounding) * magnitude(expected)
 
 
 def magnitude(tensor: Tensor) -> float:

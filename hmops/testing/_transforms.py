@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hmops.testing._deviation import Precision, deviation
+from hmops.core.noise import Precision
+from hmops.testing._deviation import deviation, slack
 from hmops.testing._flat import (
     FlatCall,
     Mismatch,
@@ -70,8 +71,8 @@ def _assert_close(names: Sequence[str], actual: Tensors, expected: Tensors, inpu
     for name, found, wanted in zip(names, actual, expected, strict=True):
         if found.dtype != wanted.dtype:
             raise Mismatch(f"{name} has dtype {found.dtype}, expected {wanted.dtype}")
-        slack = 2 * precision.slack(wanted) + 16 * precision.arithmetic if wanted.is_floating_point() else 0.0
-        if (worst := deviation(name, found, wanted, slack)).ratio > 1:
+        allowed = 2 * slack(precision, wanted) + 16 * precision.arithmetic if wanted.is_floating_point() else 0.0
+        if (worst := deviation(name, found, wanted, allowed)).ratio > 1:
             raise Mismatch(str(worst))
 
 

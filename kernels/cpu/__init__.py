@@ -4,7 +4,8 @@ import functools
 
 import torch
 
-from hmops.kernels.cpu import dsa, extension, gate, grouped_matmul, mhc, moe
+from hmops.families import kernels_of
+from hmops.kernels.cpu import extension
 from hmops.kernels.cpu.extension import current_isa, supported_isas
 from hmops.kernels.interface import Kernel
 
@@ -20,4 +21,4 @@ def unavailable(device: torch.device) -> str | None:
 @functools.cache
 def kernels() -> dict[str, Kernel]:
     extension.load()
-    return gate.KERNELS | grouped_matmul.KERNELS | mhc.KERNELS | dsa.KERNELS | moe.KERNELS
+    return kernels_of("cpu")

@@ -3,9 +3,9 @@
 import contextlib
 import functools
 import importlib
-import importlib.util
 import os
 from collections.abc import Iterator
+from importlib.machinery import PathFinder
 from types import SimpleNamespace
 
 _PACKAGE = "hmops.kernels.cpu"
@@ -17,10 +17,15 @@ native = SimpleNamespace(isa=None)
 @functools.cache
 def supported_isas() -> tuple[str, ...]:
     """The instruction sets that were built and that this processor has, fastest first."""
-    if importlib.util.find_spec(f"{_PACKAGE}._probe") is None:
+    if not _is_built("probe"):
         return ()
     present = importlib.import_module(f"{_PACKAGE}._probe").isas.split()
-    return tuple(isa for isa in present if importlib.util.find_spec(f"{_PACKAGE}._{isa}"))
+    return tuple(isa for isa in present if _is_built(isa))
+
+
+def _is_built(name: str) -> bool:
+    """`importlib.util.find_spec` raises for a module that another thread is in the middle of loading."""
+    return PathFinder.find_spec(f"_{name}", importlib.import_module(_PACKAGE).__path__) is not None
 
 
 def current_isa() -> str | None:

@@ -6,9 +6,9 @@ import torch
 
 import hmops
 from hmops.testing import compare_backends
-from hmops.testing._backends import poisoned_memory
 from hmops.testing._catalogue import Draw
 from hmops.testing._flat import FlatCall, gradients, map_tensors
+from hmops.testing._poison import poisoned_memory
 
 
 class RightlyDeclined(Exception):

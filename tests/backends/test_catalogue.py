@@ -3,11 +3,15 @@
 import pytest
 import torch
 
-from hmops.testing._catalogue import RECORDS
+from hmops.testing._catalogue import RECORDS, VENDOR_SIZED
 from hmops.testing._deviation import same_bits
-from tests.backends.records import VENDOR_SIZED, each_of, each_record
+from tests.backends.records import each_of, each_record
 
-SEVERAL_COTANGENTS = [record for record in (*RECORDS, *VENDOR_SIZED) if "mhc_pre" in record.name] + [RECORDS[0]]
+SEVERAL_COTANGENTS = [
+    record
+    for record in (*RECORDS, *VENDOR_SIZED)
+    if record.differentiable and sum(out.is_floating_point() for out in record.call(*record.args(device="meta"))) > 1
+]
 SEVERAL_GRADIENTS = [record for record in (*RECORDS, *VENDOR_SIZED) if record.differentiable > 1]
 
 
@@ -91,14 +95,14 @@ def test_same_bits_twice_and_without_grad(on, record):
 
 
 @each_of(RECORDS)
-def test_autocast_changes_only_grouped_matmul(on, record):
+def test_autocast_changes_only_the_ops_that_follow_it(on, record):
     if torch.float32 not in on.target.dtypes:
         pytest.skip("the target has no float32")
     args = record.args()
     plain = on.forward(record.call, *args)
     with torch.autocast(on.target.device, torch.float16):
         cast = on.forward(record.call, *args)
-    if record.name.startswith(("grouped_matmul", "moe_experts")):
+    if record.follows_autocast:
         assert cast[0].dtype == torch.float16
         torch.testing.assert_close(cast[0].float(), plain[0], rtol=0, atol=2**-8 * float(plain[0].abs().max()))
     else:

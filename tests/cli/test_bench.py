@@ -4,9 +4,11 @@ import pytest
 import torch
 
 import hmops
-from hmops.bench import cases
 from hmops.bench.measure import MIB, peak_growth, saved_bytes
 from hmops.cli import main
+from hmops.ops.dsa.workloads import long_dsa
+from hmops.ops.gate.workloads import route
+from hmops.ops.mhc.workloads import mhc
 
 
 def test_table_json_and_chart(tmp_path, capsys):
@@ -36,12 +38,12 @@ def test_bad_options_get_one_line(arguments, capsys):
 
 
 def test_route_saves_only_the_selected_slots():
-    case = cases.route(tokens=100, experts=384, top_k=6)
+    case = route(tokens=100, experts=384, top_k=6)
     assert 100 * 6 * (4 + 8) <= saved_bytes(case.ours, case.inputs) <= 100 * 6 * (4 + 8) + 16
 
 
 def test_mhc_saves_nothing_stream_sized_but_its_inputs():
-    case = cases.mhc(tokens=64, width=2048)
+    case = mhc(tokens=64, width=2048)
     block_output = case.inputs[0].nbytes // 4
     assert saved_bytes(case.ours, case.inputs) < sum(t.nbytes for t in case.inputs) + 1.1 * block_output
 
@@ -49,4 +51,4 @@ def test_mhc_saves_nothing_stream_sized_but_its_inputs():
 @pytest.mark.parametrize("backend", ["cpu", "reference"])
 def test_the_indexer_loss_holds_no_square_array(backend):
     tokens = 6144
-    assert peak_growth(cases.long_dsa, tokens, torch.device("cpu"), backend) < 128 * MIB < 4 * tokens**2
+    assert peak_growth(long_dsa, tokens, torch.device("cpu"), backend) < 128 * MIB < 4 * tokens**2

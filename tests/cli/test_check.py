@@ -18,10 +18,9 @@ def run(capsys, monkeypatch):
         monkeypatch.setattr(
             info, "backend_states", lambda device: {name: states(device)[name] for name in only_backends}
         )
-        if names:
-            monkeypatch.setattr(check, "RECORDS", ())
-            monkeypatch.setattr(check, "CASES", [NAMED[name] for name in names])
-        status = main(["check", "--device", "cpu"])
+        monkeypatch.setattr(backends, "known_names", {"auto", "reference", *backends.BUILT_IN})  # not other tests' own
+        monkeypatch.setattr(check, "example_records", tuple)
+        status = main(["check", "--device", "cpu", *names])
         text = capsys.readouterr().out
         rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in text.splitlines() if line.startswith("|")]
         return status, {(call, backend): cells for call, backend, *cells in rows[2:]}, text

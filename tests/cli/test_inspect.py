@@ -122,3 +122,13 @@ def test_bad_flags(inspect, flags, message):
 def test_a_missing_extra_gets_one_line(inspect, monkeypatch):
     monkeypatch.setitem(sys.modules, "safetensors.torch", None)
     assert inspect(VERSION_1)[::2] == (2, "hmops inspect: this needs safetensors: pip install 'hmops[diagnostics]'\n")
+
+
+@pytest.mark.parametrize("shape", [[2**60, 4], [0, 2**60]], ids=str)
+def test_an_absurd_shape_gets_one_line(tmp_path, capsys, shape):
+    captured(tmp_path, hmops.swiglu, torch.ones(1, 4).expand(3, 4))
+    manifest = tmp_path / "rank0" / "manifest.jsonl"
+    manifest.write_text(manifest.read_text().replace("[3, 4]", str(shape)))
+    assert main(["inspect", str(tmp_path)]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert f"x has shape {shape}" in line

@@ -38,17 +38,18 @@ def fused_matmul_step(main_grad, x):
 
 
 @contextmanager
-def spoiled(op, spoil):
+def spoiled(op, spoil, backward=False):
     """Serve `op` by a kernel named "spoiled": the reference, then `spoil(*results)`, which changes them in place."""
     primitive = registry[op.primitive.name()]
+    primitive = primitive.backward if backward else primitive
 
     def kernel(**args):
-        results = primitive.reference(**args)
+        results = primitive.rule(primitive.reference)(args)
         results = [result.clone() for result in (results if isinstance(results, tuple) else [results])]
         spoil(*results)
         return results
 
-    op.register_kernel("spoiled")(kernel)
+    (op.register_vjp_kernel if backward else op.register_kernel)("spoiled")(kernel)
     try:
         yield
     finally:

@@ -4,7 +4,7 @@ import torch
 import hmops
 from hmops import diagnostics
 from hmops.core.primitive import registry
-from hmops.diagnostics._pipelines import output_name
+from hmops.diagnostics._pipelines import lines_of
 from hmops.testing._catalogue import RECORDS
 from tests.diagnostics.helpers import captured, forward_and_backward, fused_matmul_step, route
 
@@ -40,7 +40,7 @@ def test_a_pipeline_is_what_the_reference_runs(calls, op):
     pipeline = diagnostics.pipeline(op)
     values, outputs = stage_values(calls[op])
     assert list(values) == [stage.name for stage in pipeline.stages]
-    written = {output_name(stage.writes): values[stage.name] for stage in pipeline.stages}
+    written = {lines_of(op)[stage.name].output: values[stage.name] for stage in pipeline.stages}
     assert set(outputs) - {"kept"} <= set(written)
     if "grouped_matmul" not in op and "dsa" not in op:  # whose stages come in pieces
         for name in outputs.keys() & written.keys():
@@ -91,5 +91,5 @@ def test_the_picture_names_every_stage_port_and_shard():
 
 
 def test_an_unknown_op_is_refused():
-    with pytest.raises(ValueError, match="op is 'gate', expected one of mega_gate_route"):
+    with pytest.raises(ValueError, match=r"op is 'gate', expected one of .*mega_gate_route"):
         diagnostics.pipeline("gate")

@@ -5,6 +5,7 @@ import torch
 
 import hmops
 from hmops import diagnostics
+from hmops.demo.model import CONTEXT, LanguageModel
 from hmops.ops.gate.primitives import route_op
 from hmops.ops.mhc.primitives import post_op
 from hmops.reference import dsa_chunked
@@ -42,6 +43,32 @@ def test_a_result_that_is_all_rounding_error_does_not_differ(tmp_path):
         (call,) = captured(tmp_path, hmops.mhc_post, *args, 2).calls
     assert diagnostics.replay(call).agrees
     assert not diagnostics.replay(call, tolerance=1e-4).agrees
+
+
+def _sum_of_sinkhorn():
+    hmops.sinkhorn(torch.randn(64, 4, 4, requires_grad=True)).sum().backward()
+
+
+def _equal_streams():
+    layer = hmops.nn.HyperConnection(torch.tanh, hidden_size=32, num_stream=4)
+    layer(torch.randn(64, 32).tile(4)).square().sum().backward()
+
+
+def _the_demos_step():
+    language_loss, indexer_loss, _ = LanguageModel()(torch.randint(256, (2, CONTEXT + 1)))
+    (language_loss + indexer_loss).backward()
+
+
+@pytest.mark.parametrize("step", [_sum_of_sinkhorn, _equal_streams, _the_demos_step])
+def test_healthy_kernels_agree_where_the_reference_cancels_exactly(tmp_path, step):
+    replays = map(diagnostics.replay, captured(tmp_path, step).calls)
+    assert [str(found) for replayed in replays for found in replayed.differences] == []
+
+
+def test_a_wrong_kernel_still_shows_where_the_reference_cancels(tmp_path):
+    with spoiled(hmops.primitives.sinkhorn, lambda d_h_res: d_h_res[5].add_(1e-4), backward=True):
+        _, call = captured(tmp_path, _sum_of_sinkhorn).calls
+    assert [found.rows.indices for found in diagnostics.replay(call).differences] == [(5,)]
 
 
 @pytest.mark.parametrize(

@@ -194,6 +194,39 @@ def test_a_users_op_gets_its_rules(on_two_ranks):
     on_two_ranks(_users_op)
 
 
+def _declared_axes():
+    from tests.core import toy
+
+    args = torch.randn(5, 2, 4), torch.randn(8, 2, 4), torch.tensor([6])
+    for placements, expected in (([S0, R, None], S0), ([S1, S1, None], S1), ([R, S0, None], R), ([S2, S2, R], R)):
+        outputs = compare(toy.best_key, args, 2, placements)
+        assert [output.placements for output in outputs] == [(expected,)] * 2
+        with CommDebugMode() as communication:
+            toy.best_key(*map(spread, args, placements))
+        assert (communication.get_total_counts() == 0) == (expected != R)
+
+    def leading_sum(x: Tensor, count: Tensor) -> Tensor:
+        return (x * (torch.arange(len(x)) < count)).sum()
+
+    op = hmops.define_op(
+        "dtensor_test::leading_sum",
+        leading_sum,
+        lambda d_y, wanted, count: d_y * (torch.arange(wanted.d_x.shape[0]) < count),
+        lambda x: x._replace(shape=()),
+        differentiable=["x"],
+        host_inputs=["count"],
+        axes={"x": "t"},
+        summed="t",
+        on_shard=lambda call, starts, count: call(count=count - starts["t"]),
+    )
+    (total,) = compare(lambda *args: [op(*args)], [torch.randn(7), torch.tensor([5])], 1, [S0, None])
+    assert total.placements == (Partial(),)
+
+
+def test_a_users_op_is_sharded_along_the_axes_that_it_declares(on_two_ranks):
+    on_two_ranks(_declared_axes)
+
+
 def _main_grad(placement):
     x, weight, bias, ends = BY_NAME["grouped_matmul"].args()
     hmops.grouped_matmul(x, weight.requires_grad_(), bias, ends).sum().backward()

@@ -5,18 +5,23 @@ import torch
 from torch.testing import assert_close
 
 import hmops
-from hmops.bench import cases, plain
 from hmops.bench.measure import training_step
 from hmops.core import choice
+from hmops.ops.dsa.plain import summed_kl
+from hmops.ops.dsa.workloads import indexer_inputs
+from hmops.ops.gate.workloads import gate, route
+from hmops.ops.grouped_matmul.workloads import gmm
+from hmops.ops.mhc import plain
+from hmops.ops.mhc.workloads import mhc
 
 
 @pytest.mark.parametrize(
     "build",
     [
-        lambda: cases.gate(9, 12, 10, 3),
-        lambda: cases.route(9, 10, 1),
-        lambda: cases.mhc(5, 3, 7),
-        lambda: cases.gmm(11, 3, (5, 4)),
+        lambda: gate(9, 12, 10, 3),
+        lambda: route(9, 10, 1),
+        lambda: mhc(5, 3, 7),
+        lambda: gmm(11, 3, (5, 4)),
     ],
     ids=["gate", "top1", "mhc", "gmm"],
 )
@@ -27,13 +32,13 @@ def test_values_and_gradients_in_float64(build):
 
 
 def test_the_indexer_loss_in_float64():
-    inputs = [tensor.double() for tensor in cases.indexer_inputs(9, 3, 5)]
+    inputs = [tensor.double() for tensor in indexer_inputs(9, 3, 5)]
     query, key = torch.randn(2, 9, 2, 4, dtype=torch.float64)
     options = {"scale": 0.5, "query_lengths": [9], "key_lengths": [9], "loss_coefficient": 3.0}
     ours = training_step(
         lambda *xs: hmops.dsa_dense_indexer_kl_loss(*xs, query, key, None, None, None, **options), inputs
     )
-    theirs = training_step(lambda *xs: plain.summed_kl(*xs, query, key, 0.5) / 3, inputs)
+    theirs = training_step(lambda *xs: summed_kl(*xs, query, key, 0.5) / 3, inputs)
     assert_close(ours(), theirs(), rtol=1e-11, atol=1e-11)
 
 
@@ -99,7 +104,7 @@ def test_query_lengths_alone_do_not_shift_the_causal_mask(keys):
 
 
 def test_a_narrow_loss_coefficient_is_widened():
-    inputs = *cases.indexer_inputs(7, 2, 4), *torch.randn(2, 7, 2, 4), None, None, None
+    inputs = *indexer_inputs(7, 2, 4), *torch.randn(2, 7, 2, 4), None, None, None
     options = {"scale": 1.0, "query_lengths": [7], "key_lengths": [7]}
     losses = [
         hmops.dsa_dense_indexer_kl_loss(*inputs, **options, loss_coefficient=c)

@@ -126,3 +126,20 @@ def test_megatrons_fsdp_is_asked_for_its_buffer_in_backward(parameter, compiled)
     assert parameter.grad_added_to_main_grad
     assert not stale.any()
     assert not parameter.grad.any()  # which is what zero_out_wgrad asks for
+
+
+@pytest.mark.parametrize("graphs", ["one", "two", "one beside eager code"])
+@pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])
+def test_a_compiled_weight_that_is_used_twice_is_overwritten_once(graphs, compiler):
+    weight = torch.ones(2, 4, 3, requires_grad=True)
+    weight.main_grad, weight.overwrite_main_grad = torch.full((2, 4, 3), 100.0), True
+
+    def use(x):
+        return hmops.grouped_matmul(x, weight, None, [2, 5], gemm_fusion=True)
+
+    once, twice = (torch.compile(f, backend=compiler, fullgraph=True) for f in (use, lambda x: use(x) + use(x)))
+    x = torch.ones(5, 4)
+    for first, second in ((once, use), (use, once)):
+        y = twice(x) if graphs == "one" else once(x) + once(x) if graphs == "two" else first(x) + second(x)
+        y.sum().backward()
+        assert weight.main_grad[:, 0, 0].tolist() == [4, 6]

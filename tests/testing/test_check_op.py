@@ -1,10 +1,11 @@
 import pytest
 import torch
-from hypothesis import settings
+from hypothesis import Phase, settings
 from torch import Tensor
 
 import hmops
 from hmops.testing import Call, check_grads, check_op, strategies
+from tests.diagnostics.helpers import spoiled
 from tests.testing import planted
 
 QUICK = settings(max_examples=20, derandomize=True, database=None)
@@ -44,3 +45,26 @@ def test_an_uninitialised_tail_is_found_past_a_tile():
 def test_a_plain_function_is_refused():
     with pytest.raises(TypeError, match="expected the result of define_op"):
         check_op(torch.sin, strategies.sizes())
+
+
+BRIEFLY = settings(max_examples=10, derandomize=True, database=None, phases=[Phase.generate])
+
+
+@pytest.mark.parametrize("backward", [False, True], ids=["forward", "backward"])
+def test_a_kernel_plugged_into_a_built_in_op_is_used_and_checked(backward):
+    op, calls = hmops.primitives.sinkhorn, strategies.mhc_pre(max_size=5)
+    with spoiled(op, lambda result: result.mul_(1.01), backward):
+        explanation = hmops.explain(hmops.sinkhorn, torch.ones(2, 2))
+        assert (explanation.backward if backward else explanation.forward)[0].backend == "spoiled"
+        with pytest.raises(AssertionError, match=r"sinkhorn: backend (spoiled|auto)"):
+            check_op(op, calls, settings=BRIEFLY)
+
+
+@pytest.mark.parametrize("name", ["mhc_pre", "grouped_matmul", "dsa_dense_indexer_kl_loss"])
+def test_built_in_ops_pass(name):
+    """One with a pass-through, one whose derivatives are other ops, and one with cached statistics."""
+    check_op(
+        getattr(hmops.primitives, name),
+        getattr(strategies, name)(max_size=4),
+        settings=settings(BRIEFLY, max_examples=3),
+    )

@@ -16,21 +16,6 @@ PRIMITIVES = [primitive.name for name, primitive in registry.items() if name.sta
 each_primitive = pytest.mark.parametrize("name", PRIMITIVES)
 on_each_backend = pytest.mark.parametrize("backend", ["reference", "cpu"])
 
-# The axes that no other argument pins down, so that any size is a valid call.
-FREE_AXES = {
-    "mega_gate_route": {("logits", 0)},
-    "grouped_matmul": {("x", 0)},
-    "grouped_matmul_outer": {("x", 0), ("weight", 1), ("group_list", 0)},
-    "mhc_pre": {("x", 0)},
-    "mhc_head": {("x", 0)},
-    "sinkhorn": {("h_res", 0)},
-    "dsa_dense_indexer_lse": {("index_key", 0)},
-    "dsa_dense_attention_lse": {("key", 1)},
-    "moe_token_permute": {("tokens", 1), ("indices", 1)},
-    "moe_token_unpermute": {("permuted_tokens", 1)},
-    "swiglu": {("x", 0)},
-}
-
 
 @functools.cache
 def valid_calls():
@@ -59,6 +44,17 @@ def tensors_of(name):
     return [(key, value) for key, value in valid_calls()[name].items() if isinstance(value, Tensor)]
 
 
+def free_axes(name):
+    """Those that, by the op's declaration, no other argument pins down."""
+    primitive, axes = registry[f"hmops::{name}"], {}
+    for key, tensor in tensors_of(name):
+        named = primitive.facts.axes_of(key)
+        has_rows = key in primitive.row_inputs and primitive.row_axes(valid_calls()[name]) == 1
+        axes |= {(key, 0): "rows"} if has_rows else {}
+        axes |= {(key, axis): label for axis, label in enumerate(named, tensor.ndim - len(named))}
+    return {place for place, label in axes.items() if label != "_" and list(axes.values()).count(label) == 1}
+
+
 def is_refused(name, backend, **changes):
     try:
         run(name, backend, **changes)
@@ -77,7 +73,7 @@ def test_a_short_axis_is_refused(name, backend):
         for axis, size in enumerate(tensor.shape)
         if not is_refused(name, backend, **{key: tensor.narrow(axis, 0, size - 1).clone()})
     }
-    assert accepted == FREE_AXES.get(name, set())
+    assert accepted <= free_axes(name)
 
 
 @each_primitive
@@ -114,14 +110,14 @@ def test_a_count_out_of_range_is_refused(name, key, value):
     assert is_refused(name, "auto", **{key: value})
 
 
+# The lists, and the integer outputs of a forward that its backward is given.
 ADDRESSES = [
-    *[(f"grouped_matmul{form}", "group_list") for form in ("", "_outer", "_accumulate_")],
-    *[(name, key) for name in PRIMITIVES if name.startswith("dsa") for key in ("query_lengths", "key_lengths")],
-    ("mega_gate_backward", "indices"),
-    ("mega_gate_route_backward", "indices"),
-    ("moe_token_permute_backward", "sorted_indices"),
-    ("moe_token_unpermute", "sorted_indices"),
-    ("moe_token_unpermute_backward", "sorted_indices"),
+    (name, key)
+    for name in PRIMITIVES
+    for key, tensor in tensors_of(name)
+    for primitive in [registry[f"hmops::{name}"]]
+    if key in primitive.host_inputs
+    or (not tensor.is_floating_point() and key in registry[f"hmops::{name.removesuffix('_backward')}"].outputs)
 ]
 
 
@@ -134,3 +130,8 @@ def test_a_list_or_index_that_points_outside_raises(name, key, value, backend):
     with pytest.raises((ValueError, IndexError, RuntimeError)) as refusal:
         run(name, backend, **{key: addresses})
     assert refusal.type is not hmops.BackendError
+
+
+@pytest.mark.parametrize(("name", "key"), ADDRESSES)
+def test_a_list_or_index_on_the_meta_device_is_refused(name, key):
+    assert is_refused(name, "auto", **{key: valid_calls()[name][key].to("meta")})

@@ -31,7 +31,7 @@ def _plain_call(op, *args):
     if op.__name__.startswith("grouped_matmul"):
         return globals()[f"_{op.__name__}"](*args)
     results = run_reference(op._forward, args, 0, False, {})[: op._output_count]
-    if op._backward is None:
+    if op._forward.backward is None:
         results = [result.detach() for result in results]
     if op._passthrough:
         results.append(args[0])

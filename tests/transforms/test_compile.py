@@ -1,10 +1,12 @@
 import io
+from functools import partial
 
 import pytest
 import torch
 from torch.autograd import forward_ad
 from torch.func import grad, jvp, vmap
 
+import hmops
 from hmops.core import backends
 from hmops.core.observers import observe
 from hmops.testing._catalogue import RECORDS
@@ -79,6 +81,34 @@ def test_token_counts_and_group_lists_change_without_a_recompile(traced_op):
     for seed, tokens in enumerate((17, 23, 40)):  # no other axis has the first size, or the two would be tied
         with torch.compiler.set_stance("fail_on_recompile" if seed else "default"):
             check_backward(traced_op, function, traced_op.args(tokens=tokens, seed=seed))
+
+
+def test_each_operand_may_have_an_unbacked_token_count_of_its_own(traced_op):
+    """As after a mask or an all-to-all. That they are equal is then asserted when the graph runs."""
+
+    def program(keep, *args):
+        def cut(arg):
+            axis = next((axis for axis, size in enumerate(arg.shape) if size in (17, 34)), None)
+            return arg if axis is None else arg.index_select(axis, keep.repeat(arg.shape[axis] // 17).nonzero()[:, 0])
+
+        return traced_op.call(*map(cut, args))
+
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True, capture_scalar_outputs=True):
+        function = partial(compiled(program), torch.ones(17, dtype=torch.bool))
+        check_backward(traced_op, function, traced_op.args(tokens=17))
+
+
+def test_unbacked_token_counts_that_differ_raise():
+    def program(x, mask, *others):
+        return hmops.mhc_post(x[mask[0]], *(other[mask[1]] for other in others), 1)
+
+    operands = (
+        torch.ones(3, 2),
+        torch.tensor([[1, 1, 1], [1, 0, 1]]).bool(),
+        *map(torch.ones, [(3, 2), (3, 1), (3, 1, 1)]),
+    )
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True), pytest.raises(RuntimeError, match="Eq"):
+        compiled(program)(*operands)
 
 
 def test_export_save_load_and_backward(traced_op):

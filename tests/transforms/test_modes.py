@@ -19,7 +19,7 @@ def test_autocast(any_op):
     args = any_op.args()
     with torch.autocast(args[0].device.type, torch.float16):
         outputs, gradients = any_op.backward(any_op.call, args)
-    follows = any_op.record.name.startswith(("grouped_matmul", "moe_experts"))
+    follows = any_op.record.follows_autocast
     expected = any_op.backward(any_op.call, args)
     assert [out.dtype for out in outputs] == [torch.float16 if follows else out.dtype for out in expected[0]]
     assert [gradient.dtype for gradient in gradients] == [torch.float32] * any_op.count
@@ -32,7 +32,7 @@ def test_differentiated_references_ignore_autocast(traced_differentiable_op, tra
     curve, origin = op.along(op.args())
     with torch.autocast("cpu", torch.float16):
         found = transform(curve)(origin)
-    follows = op.record.name.startswith(("grouped_matmul", "moe_experts"))
+    follows = op.record.follows_autocast
     assert_agrees(found, transform(curve)(origin), 1e-2 if follows else 0)
 
 

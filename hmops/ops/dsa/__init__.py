@@ -62,6 +62,7 @@ def dsa_dense_indexer_kl_loss(
         check_shape(f"{op}: loss_coefficient", loss_coefficient)
     elif not torch.compiler.is_compiling():  # where a check would make each new value recompile
         check_range(f"{op}: loss_coefficient", loss_coefficient)
+        loss_coefficient = float(loss_coefficient)  # NumPy's float16 would stay so when divided by the tokens
     if indexer_lse is None:
         with reported_as(op):
             indexer_lse = indexer_lse_op(*indexer, *lengths)

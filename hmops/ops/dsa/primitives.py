@@ -8,6 +8,7 @@ from torch import Tensor
 from hmops.core.checks import INTEGERS, check_dtype, check_floats, check_range, check_shape
 from hmops.core.define import define_op
 from hmops.kernels.interface import Spec
+from hmops.ops.dsa import stages
 from hmops.ops.index_lists import check_ends
 from hmops.reference import dsa as reference
 from hmops.reference import dsa_chunked
@@ -98,6 +99,63 @@ def _check_indexer_ends(
     _check_attention_ends(index_query, index_key, query_lengths, key_lengths)
 
 
+def _spans(query: Tensor | Spec, key: Tensor | Spec, *lengths: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The first key that each query sees, and the one after its last."""
+    shells = (torch.empty((*tokens.shape[:2], 0, 0), device="cpu") for tokens in (query, key))
+    query_ends, key_ends = map(reference.document_ends, lengths, shells)
+    return reference.key_spans(query_ends, key_ends, query.shape[1])
+
+
+def _padding(query: Tensor, key: Tensor, query_lengths: Tensor | None, key_lengths: Tensor | None) -> dict[str, Tensor]:
+    """The queries that see no key, and the keys that no query sees."""
+    first, stop = _spans(query, key, query_lengths, key_lengths)
+    edges, ones = first.new_zeros(len(first), key.shape[1] + 1), torch.ones_like(first)
+    viewers = edges.scatter_add(-1, first, ones).scatter_add(-1, stop, -ones).cumsum(-1)
+    return {"q": stop == first, "k": viewers[:, :-1] == 0}
+
+
+def _indexer_padding(
+    index_query: Tensor, index_key: Tensor, query_lengths: Tensor | None, key_lengths: Tensor | None
+) -> dict[str, Tensor]:
+    return _padding(index_query, index_key, query_lengths, key_lengths)
+
+
+def _pair_flops(query: Spec, key: Spec, query_lengths: Tensor | None, key_lengths: Tensor | None, rope: int = 0) -> int:
+    """Of the products of each query's heads with the keys that it sees. Unknown lengths count as one document."""
+    batch, queries, heads, width = query.shape
+    if query_lengths is None and key_lengths is None:  # in arithmetic that also serves symbolic sizes
+        seeing = torch.sym_min(queries, key.shape[1])
+        pairs = batch * (seeing * key.shape[1] - seeing * (seeing - 1) // 2)
+    else:
+        first, stop = _spans(query, key, query_lengths, key_lengths)
+        pairs = int((stop - first).sum())
+    return 2 * pairs * heads * (width + rope)
+
+
+def _indexer_flops(index_query: Spec, index_key: Spec, query_lengths: Any, key_lengths: Any) -> int:
+    return _pair_flops(index_query, index_key, query_lengths, key_lengths)
+
+
+def _attention_flops(query: Spec, key: Spec, query_rope: Spec | None, query_lengths: Any, key_lengths: Any) -> int:
+    return _pair_flops(query, key, query_lengths, key_lengths, query_rope.shape[-1] if query_rope else 0)
+
+
+def _kl_flops(**call: Any) -> int:
+    attention = _attention_flops(*(call[name] for name in ("query", "key", "query_rope", *_LENGTHS)))
+    return attention + _indexer_flops(*(call[name] for name in ("index_query", "index_key", *_LENGTHS)))
+
+
+def _kl_vjp_flops(index_query: Spec, index_key: Spec, query_lengths: Any, key_lengths: Any, wanted: Any) -> int:
+    """Counted with the backward, as for any other op, though kernels do this work during the forward."""
+    products = bool(wanted.d_index_query) + bool(wanted.d_index_key)
+    return products * _pair_flops(index_query, index_key, query_lengths, key_lengths)
+
+
+_INDEXER_AXES = {"index_query": "q hi di", "index_key": "k _ di", "head_weights": "q hi"}
+_TEACHER_AXES = {"query": "q n d", "key": "k nkv d", "query_rope": "q _ dr", "key_rope": "k _ dr"}
+_BY_HEAD = "nkv q group"
+_DOCUMENTS: dict[str, Any] = {"row_ndim": 3, "host_inputs": _LENGTHS, "tokens": "q k"}
+
 indexer_lse_op = define_op(
     "hmops::dsa_dense_indexer_lse",
     reference.dsa_dense_indexer_lse,
@@ -105,9 +163,12 @@ indexer_lse_op = define_op(
     _indexer_shapes,
     outputs=("maximum", "exp_sum"),
     rows=(*_INDEXER, *_LENGTHS),
-    row_ndim=3,
-    host_inputs=_LENGTHS,
     check_values=_check_indexer_ends,
+    axes=_INDEXER_AXES | {"maximum exp_sum": "_ q"},
+    padding=_indexer_padding,
+    flops=_indexer_flops,
+    stages=stages.INDEXER_LSE,
+    **_DOCUMENTS,
 )
 attention_lse_op = define_op(
     "hmops::dsa_dense_attention_lse",
@@ -116,9 +177,12 @@ attention_lse_op = define_op(
     _attention_shapes,
     outputs=("maximum", "exp_sum"),
     rows=(*_TEACHER, *_LENGTHS),
-    row_ndim=3,
-    host_inputs=_LENGTHS,
     check_values=_check_attention_ends,
+    axes=_TEACHER_AXES | {"maximum exp_sum": _BY_HEAD, "attention": f"{_BY_HEAD} k"},
+    padding=_padding,
+    flops=_attention_flops,
+    stages=stages.ATTENTION_LSE,
+    **_DOCUMENTS,
 )
 kl_op = define_op(
     "hmops::dsa_dense_indexer_kl_loss",
@@ -129,10 +193,18 @@ kl_op = define_op(
     residuals=("kept_query", "kept_key", "kept_weights"),
     differentiable=_INDEXER,
     rows=(*_INDEXER, *_TEACHER, *_STATISTICS, *_LENGTHS),
-    row_ndim=3,
     broadcasts=True,
-    host_inputs=_LENGTHS,
     check_values=_check_indexer_ends,
+    axes=_INDEXER_AXES
+    | _TEACHER_AXES
+    | {"softmax_max softmax_sum": _BY_HEAD, "indexer_max indexer_sum": "_ q", "attention": f"{_BY_HEAD} k"}
+    | {"kept_query": "q hi di", "kept_key": "k _ di", "kept_weights": "q hi"},
+    padding=_indexer_padding,
+    flops=_kl_flops,
+    vjp_flops=_kl_vjp_flops,
+    stages=stages.KL,
+    vjp_stages=stages.KL_GRAD,
+    **_DOCUMENTS,
 )
 
 indexer_lse_op.register_kernel("reference")(dsa_chunked.dsa_dense_indexer_lse)

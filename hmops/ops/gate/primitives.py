@@ -1,13 +1,18 @@
 """The gate's primitives: routing alone, and routing after a projection."""
 
+import math
+from typing import Any
+
 import torch
+from torch import Tensor
 
 from hmops.core.checks import check_dtype, check_floats, check_range, check_shape
 from hmops.core.choice import warn_once
 from hmops.core.define import define_op
 from hmops.kernels.interface import Spec
+from hmops.ops.gate_plan import ROUTE, ROUTE_GRAD
 from hmops.reference import gate as reference
-from hmops.reference.precision import wide_dtype
+from hmops.reference.precision import wide, wide_dtype
 
 SCORING_FUNCS = ("sqrtsoftplus", "sigmoid", "softmax")
 
@@ -56,6 +61,33 @@ def _gate_shapes(
     return logits, *_route_shapes(logits, correction_bias, vision_bias, image_mask, *options)
 
 
+def _projection_flops(hidden_states: Spec, weight: Spec) -> int:
+    return 2 * math.prod(hidden_states.shape) * weight.shape[0]
+
+
+def _projection_vjp_flops(hidden_states: Spec, weight: Spec, wanted: Any) -> int:
+    return _projection_flops(hidden_states, weight) * sum(spec is not None for spec in wanted)
+
+
+def _biased_scores(
+    logits: Tensor, correction_bias: Tensor, vision_bias: Tensor | None, image_mask: Tensor | None, scoring_func: str
+) -> Tensor:
+    return reference.biased(reference.scores_of(wide(logits), scoring_func), correction_bias, vision_bias, image_mask)
+
+
+_BIASES = "correction_bias", "vision_bias"
+_ROUTING: dict[str, Any] = {
+    "broadcasts": True,
+    "constants": _BIASES,  # modules keep them as buffers, which no parallel style turns into DTensors
+    "selects": {"indices": _biased_scores},
+}
+_AXES = {"logits correction_bias vision_bias": "e", "weights indices": "k", "image_mask": ""}
+_PROJECTION_GRAD = """
+    AddLogitsGrad  grad_logits d_logits -> total_grad
+    HiddenGrad     total_grad weight* -> d_hidden_states
+    WeightGrad     total_grad hidden_states -> d_weight*
+"""
+
 # `kept` is an output, not a residual, so that second derivatives flow through it and the logits need not be saved.
 route_op = define_op(
     "hmops::mega_gate_route",
@@ -65,7 +97,11 @@ route_op = define_op(
     outputs=("weights", "indices", "kept"),
     differentiable=("logits",),
     rows=("logits", "image_mask"),
-    broadcasts=True,
+    axes=_AXES,
+    masks=(*_BIASES, "biased_scores", "logits", "kept"),
+    stages=ROUTE,
+    vjp_stages=ROUTE_GRAD,
+    **_ROUTING,
 )
 gate_op = define_op(
     "hmops::mega_gate",
@@ -74,6 +110,13 @@ gate_op = define_op(
     _gate_shapes,
     outputs=("logits", "weights", "indices", "kept"),
     differentiable=("hidden_states", "weight"),
+    saved_for={"hidden_states": ["weight"], "weight": ["hidden_states"]},
     rows=("hidden_states", "image_mask"),
-    broadcasts=True,
+    axes=_AXES | {"hidden_states": "h", "weight": "e h"},
+    masks=(*_BIASES, "biased_scores"),
+    flops=_projection_flops,
+    vjp_flops=_projection_vjp_flops,
+    stages="Project hidden_states weight* -> logits" + ROUTE,
+    vjp_stages=ROUTE_GRAD + _PROJECTION_GRAD,
+    **_ROUTING,
 )

@@ -7,17 +7,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
 from hmops.core import backends
-from hmops.core.autograd import is_dual
-from hmops.core.checks import check_dtype, check_tensor, is_dtensor
-from hmops.core.primitive import registry
-from hmops.core.storage import check_storage
-from hmops.core.torch_internals import current_backward, is_exporting, under_torch_func, view_root, will_backward_reach
+from hmops.core.checks import check_dtype, check_tensor, is_dtensor, is_dual
+from hmops.core.torch_internals import is_exporting, under_torch_func, view_root, will_backward_reach
+from hmops.ops.grouped_matmul.overwriting import address_of, clear_once, clear_once_in_a_graph
 from hmops.ops.grouped_matmul.primitives import accumulate_op, matmul_op, matmul_vjp
-
-_overwritten_in = WeakIdKeyDictionary()  # for each parameter, the backward that last overwrote its main_grad
 
 
 def fused_grouped_matmul(operands: tuple[Any, ...], weight: Tensor, owner: Tensor) -> Tensor:
@@ -34,19 +29,21 @@ def fused_grouped_matmul(operands: tuple[Any, ...], weight: Tensor, owner: Tenso
         return matmul_op(*operands)
     if not (torch.is_grad_enabled() and (weight.requires_grad or owner.requires_grad)) or weight.ndim != 3:
         return matmul_op(*operands)
-    if compiling and _allocates_late(owner):  # a graph would need the buffer now
+    # A graph would need the buffer now, and to overwrite it, its address.
+    if compiling and (_allocates_late(owner) or (_overwrites(owner) and is_dtensor(owner))):
         return torch.compiler.disable(fused_grouped_matmul)(operands, weight, owner)
     options = _orientation(weight, owner), backends.forced.name
     if not compiling:
         # Megatron's FSDP binds the buffer just before backward, so it is looked up only then. The view gives the
         # weight a node of its own, about which the engine can be asked.
         x, cast_weight, *others = operands
-        return _AddsIntoMainGrad.apply(x, cast_weight.view_as(cast_weight), *others, owner, None, False, *options)
+        return _AddsIntoMainGrad.apply(x, cast_weight.view_as(cast_weight), *others, owner, None, None, *options)
     main_grad = _main_grad_of(owner)
     if main_grad is None:
         return matmul_op(*operands)
     owner.grad_added_to_main_grad = True  # type: ignore[attr-defined]
-    return _AddsIntoMainGrad.apply(*operands, None, main_grad, _overwrites(owner), *options)
+    address = address_of(main_grad) if _overwrites(owner) else None
+    return _AddsIntoMainGrad.apply(*operands, None, main_grad, address, *options)
 
 
 def _allocates_late(owner: Tensor) -> bool:
@@ -62,15 +59,6 @@ def _main_grad_of(owner: Any) -> Tensor | None:
 
 def _overwrites(owner: Tensor) -> bool:
     return bool(getattr(owner, "overwrite_main_grad", False))
-
-
-def _clear_once(main_grad: Tensor, owner: Tensor) -> None:
-    """Once in each backward, so that a weight that is used twice keeps both gradients."""
-    if _overwritten_in.get(owner) != current_backward():
-        if not is_dtensor(main_grad):
-            check_storage(registry["hmops::grouped_matmul_accumulate_"], [main_grad], [0])  # zero_ would crash
-        main_grad.zero_()
-        _overwritten_in[owner] = current_backward()
 
 
 def _orientation(weight: Tensor, owner: Tensor) -> str | None:
@@ -116,21 +104,21 @@ class _AddsIntoMainGrad(torch.autograd.Function):
         group_list_type: int,
         owner: Tensor | None,
         main_grad: Tensor | None,
-        overwrites: bool,
+        address: Tensor | None,
         orientation: str | None,
         backend: str,
     ) -> Tensor:
-        """Eager code gives `owner`. Compiled code gives what it found on it: `main_grad` and `overwrites`."""
-        ctx.save_for_backward(x, weight, bias, group_list)
+        """Eager code gives `owner`. Compiled code gives its `main_grad`, and to overwrite it, its `address`."""
+        ctx.save_for_backward(x, weight, bias, group_list, address)
         # Not saved: other layers add into the same bucket before backward, which would trip the version check.
         ctx.owner, ctx.main_grad = owner, main_grad
-        ctx.options = group_list_type, overwrites, orientation, backend
+        ctx.options = group_list_type, orientation, backend
         return matmul_op(x, weight, bias, group_list, group_list_type)
 
     @staticmethod
     def backward(ctx: Any, d_y: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, bias, group_list = ctx.saved_tensors
-        group_list_type, overwrites, orientation, backend = ctx.options
+        x, weight, bias, group_list, address = ctx.saved_tensors
+        group_list_type, orientation, backend = ctx.options
         # A pipeline may ask for dx now and dW later, and dW must then be added once.
         node = None if ctx.owner is None else ctx.next_functions[1][0]
         wants_weight = node is None or will_backward_reach(node)
@@ -145,11 +133,11 @@ class _AddsIntoMainGrad(torch.autograd.Function):
         if wants_weight and main_grad is not None:
             left, right = (d_y, x) if orientation == "transposed" else (x, d_y)
             target = _as_groups(main_grad, weight, orientation)
-            if overwrites:
-                target.zero_()
+            if address is not None:
+                clear_once_in_a_graph(target, address)
             elif ctx.owner is not None and _overwrites(ctx.owner):
-                _clear_once(target, ctx.owner)
-            accumulate_op(target, left.detach().mT, right.detach(), group_list, group_list_type, backend=backend)
+                clear_once(target, ctx.owner)
+            bind(accumulate_op, target, left.detach().mT, right.detach(), group_list, group_list_type)
             if ctx.owner is not None:
                 ctx.owner.grad_added_to_main_grad = True
             d_weight = weight.new_zeros(()).expand_as(weight)  # so that the parameter's hooks fire

@@ -7,10 +7,12 @@ import torch
 from torch import Tensor
 
 from hmops.core.checks import INTEGERS, check_dtype, check_floats, check_shape
-from hmops.core.define import define_mutating_op, define_op
+from hmops.core.define import define_accumulating_op, define_op
 from hmops.kernels.interface import Spec
+from hmops.ops.grouped_matmul import shards
 from hmops.ops.index_lists import check_ends, check_sizes
 from hmops.reference import grouped_matmul as reference
+from hmops.reference.grouped_matmul import group_ends
 from hmops.reference.precision import wide_dtype
 
 Bind = Callable[..., Tensor]
@@ -119,6 +121,25 @@ def _product_rule(a: Tensor, b: Tensor, d_a: Tensor | None, d_b: Tensor | None) 
     return [(left, right) for left, right in ((d_a, b), (a, d_b)) if left is not None and right is not None]
 
 
+def _covered(group_list: Tensor | None, group_list_type: int, total: int) -> int:
+    """How many rows are in some group: all of them, for all that is known, if the list's values are not."""
+    return total if group_list is None else int(group_ends(group_list, group_list_type, total)[-1:].sum())
+
+
+def _matmul_flops(x: Spec, weight: Spec, group_list: Tensor | None, group_list_type: int) -> int:
+    return 2 * _covered(group_list, group_list_type, x.shape[0]) * weight.shape[1] * weight.shape[2]
+
+
+def _outer_flops(x: Spec, weight: Spec, group_list: Tensor | None, group_list_type: int) -> int:
+    return 2 * _covered(group_list, group_list_type, x.shape[1]) * x.shape[0] * weight.shape[1]
+
+
+def _past_the_groups(rows: Tensor, group_list: Tensor, group_list_type: int) -> Tensor:
+    return torch.arange(len(rows), device="cpu") >= _covered(group_list, group_list_type, len(rows))
+
+
+_GROUP_ENDS = "GroupEnds group_list* -> ends*\n"
+
 matmul_op = define_op(
     "hmops::grouped_matmul",
     reference.grouped_matmul,
@@ -126,8 +147,18 @@ matmul_op = define_op(
     _matmul_shapes,
     jvp=_matmul_jvp,
     differentiable=("x", "weight", "bias"),
+    saved_for={"x": ["weight"], "weight": ["x"], "bias": []},
     host_inputs=("group_list",),
     check_values=_check_matmul_groups,
+    axes={"x": "m k", "weight": "g k n", "bias": "g n", "y": "m n"},
+    tokens="m",
+    independent="m n",
+    # A rank's y is zero in the rows of the others' groups. Along k, every rank would add the bias.
+    summed=lambda bias: "g k" if bias is None else "g",
+    on_shard=shards.matmul,
+    padding=lambda x, group_list, group_list_type: {"m": _past_the_groups(x, group_list, group_list_type)},
+    flops=_matmul_flops,
+    stages=_GROUP_ENDS + "Matmul x weight* ends -> product\nAddBias product bias* -> y",
 )
 outer_op = define_op(
     "hmops::grouped_matmul_outer",
@@ -136,13 +167,23 @@ outer_op = define_op(
     _outer_shapes,
     jvp=_outer_jvp,
     differentiable=("x", "weight"),
+    saved_for={"x": ["weight"], "weight": ["x"]},
     host_inputs=("group_list",),
     check_values=_check_outer_groups,
+    axes={"x": "m k", "weight": "k n", "y": "g m n", "group_list": "g"},
+    tokens="k",
+    independent="m n",
+    summed="k",
+    on_shard=shards.outer,
+    padding=lambda weight, group_list, group_list_type: {"k": _past_the_groups(weight, group_list, group_list_type)},
+    flops=_outer_flops,
+    stages=_GROUP_ENDS + "Contract x weight ends -> y*",
+    part_of="hmops::grouped_matmul",
 )
-accumulate_op = define_mutating_op(
+accumulate_op = define_accumulating_op(
     "hmops::grouped_matmul_accumulate_",
     reference.grouped_matmul_accumulate_,
     _check_accumulate,
-    host_inputs=("group_list",),
-    check_values=_check_outer_groups,
+    adds=outer_op,
+    stages=_GROUP_ENDS + "Contract main_grad* x weight ends -> accumulated*=main_grad",
 )

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from hmops.core.checks import check_range
-from hmops.ops.mhc.primitives import head_op, post_op, pre_op, sinkhorn_op
+from hmops.core.checks import check_convertible, check_range
+from hmops.ops.mhc.primitives import MAX_ITERATIONS, head_op, post_op, pre_op, sinkhorn_op
 
 
 def mhc_pre(
@@ -25,7 +25,8 @@ def mhc_pre(
     Returns y [..., D], h_post [..., n] and h_res [..., n, n], the last two wide, and x itself as the residual. Pass on
     that one rather than x: its cotangent is then added inside the backward kernel.
     """
-    check_range("mhc_pre: sinkhorn_iters", sinkhorn_iters, 1)
+    check_convertible("mhc_pre: sinkhorn_iters", sinkhorn_iters, int)
+    check_range("mhc_pre: sinkhorn_iters", sinkhorn_iters, 1, MAX_ITERATIONS)
     y, h_post, res_logits, residual = pre_op(
         x, phi, branch_alpha, branch_beta, _flat(gamma), num_stream, norm_eps, hc_eps
     )

@@ -1,12 +1,17 @@
 """mHC's primitives."""
 
+import math
+from typing import Any
+
 from hmops.core.checks import check_dtype, check_floats, check_range, check_shape
 from hmops.core.define import define_op
 from hmops.kernels.interface import Spec
+from hmops.ops.mhc import stages
 from hmops.reference import mhc as reference
 from hmops.reference.precision import wide_dtype
 
 MAX_STREAMS = 16
+MAX_ITERATIONS = 65536  # backward keeps every step, and models take 20
 
 
 def _projection_shapes(branches: int, call: dict[str, Spec], n: int, norm_eps: float, hc_eps: float) -> list[Spec]:
@@ -41,7 +46,7 @@ def _head_shapes(num_stream: int, norm_eps: float, hc_eps: float, **tensors: Spe
 def _sinkhorn_shapes(h_res: Spec, sinkhorn_iters: int, eps: float) -> Spec:
     check_floats("h_res", h_res, ..., "n", "n")
     check_shape("h_res", h_res, ..., h_res.shape[-1], h_res.shape[-1])
-    check_range("sinkhorn_iters", sinkhorn_iters, 1)
+    check_range("sinkhorn_iters", sinkhorn_iters, 1, MAX_ITERATIONS)
     check_range("eps", eps, 0)
     return h_res
 
@@ -57,25 +62,50 @@ def _post_shapes(x: Spec, residual: Spec, h_post: Spec, h_res: Spec, num_stream:
     return residual
 
 
+def _projection_flops(x: Spec, phi: Spec) -> int:
+    return 2 * math.prod(x.shape) * phi.shape[0]
+
+
+def _projection_vjp_flops(x: Spec, phi: Spec, wanted: Any) -> int:
+    return _projection_flops(x, phi) * (bool(wanted.d_x) + bool(wanted.d_phi or wanted.d_gamma))
+
+
+def _post_flops(residual: Spec, num_stream: int) -> int:
+    return 2 * math.prod(residual.shape) * num_stream
+
+
+def _post_vjp_flops(residual: Spec, num_stream: int, wanted: Any) -> int:
+    return _post_flops(residual, num_stream) * (bool(wanted.d_residual) + bool(wanted.d_h_res))
+
+
+_PROJECTION: dict[str, Any] = {
+    "residuals": ("mix", "inv_rms"),
+    "rows": ("x",),
+    "broadcasts": True,
+    "axes": {"x gamma": "features", "phi": "columns features", "branch_beta mix": "columns"},
+    "flops": _projection_flops,
+    "vjp_flops": _projection_vjp_flops,
+}
+
 pre_op = define_op(
     "hmops::mhc_pre",
     reference.mhc_pre,
     reference.mhc_pre_vjp,
     _pre_shapes,
     outputs=("y", "h_post", "res_logits"),
-    residuals=("mix", "inv_rms"),
     passthrough={"residual": "x"},
-    rows=("x",),
-    broadcasts=True,
+    stages=stages.PRE,
+    vjp_stages=stages.PRE_GRAD,
+    **_PROJECTION,
 )
 head_op = define_op(
     "hmops::mhc_head",
     reference.mhc_head,
     reference.mhc_head_vjp,
     _head_shapes,
-    residuals=("mix", "inv_rms"),
-    rows=("x",),
-    broadcasts=True,
+    stages=stages.HEAD,
+    vjp_stages=stages.HEAD_GRAD,
+    **_PROJECTION,
 )
 sinkhorn_op = define_op(
     "hmops::sinkhorn",
@@ -85,12 +115,22 @@ sinkhorn_op = define_op(
     rows=("h_res",),
     row_ndim=2,
     broadcasts=True,
+    axes={"h_res y": "n n"},
+    masks=("h_res",),
+    stages=stages.SINKHORN,
+    vjp_stages=stages.SINKHORN_GRAD,
 )
 post_op = define_op(
     "hmops::mhc_post",
     reference.mhc_post,
     reference.mhc_post_vjp,
     _post_shapes,
+    saved_for={"x": ["h_post"], "h_post": ["x"], "residual": ["h_res"], "h_res": ["residual"]},
     rows=("x", "residual", "h_post", "h_res"),
     broadcasts=True,
+    axes={"residual y": "features", "h_post": "n", "h_res": "n n"},
+    flops=_post_flops,
+    vjp_flops=_post_vjp_flops,
+    stages=stages.POST,
+    vjp_stages=stages.POST_GRAD,
 )

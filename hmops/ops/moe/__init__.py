@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from hmops.core.checks import check_range, check_tensor
+from hmops.core.checks import check_convertible, check_range, check_tensor
 from hmops.ops.moe.primitives import permute_op, swiglu_op, unpermute_op
 
 
@@ -24,5 +24,6 @@ def swiglu(x: Tensor, dim: int = -1, limit: float | None = None) -> Tensor:
     if dim == -1:
         return swiglu_op(x, limit)
     check_tensor("swiglu", "x", x)
+    check_convertible("swiglu: dim", dim, int)
     check_range("swiglu: dim", dim, -x.ndim, x.ndim - 1)
     return swiglu_op(x.movedim(dim, -1), limit).movedim(-1, dim)

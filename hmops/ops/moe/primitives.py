@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from hmops.core.checks import INTEGERS, check_dtype, check_floats, check_range, check_shape
+from hmops.core.checks import INTEGERS, check_dtype, check_floats, check_range, check_shape, holds
+from hmops.core.choice import warn_once
 from hmops.core.define import define_op
 from hmops.kernels.interface import Spec
 from hmops.reference import moe as reference
@@ -27,7 +28,7 @@ def _unpermute_shapes(permuted_tokens: Spec, sorted_indices: Spec, probs: Spec |
     if probs is None:
         return permuted_tokens
     check_floats("probs", probs, "T", "K")
-    if probs.shape[0] * probs.shape[1] != slots:
+    if not holds(probs.shape[0] * probs.shape[1] == slots):
         raise ValueError(f"probs has shape {list(probs.shape)}, expected [T, K] with T·K = {slots}")
     return Spec((probs.shape[0], width), permuted_tokens.dtype)
 
@@ -48,9 +49,12 @@ def _swiglu_shapes(x: Spec, limit: float | None) -> Spec:
         raise ValueError(f"x has size {x.shape[-1]} along dim, expected an even one")
     if limit is not None:
         check_range("limit", limit, 0)
+    if isinstance(limit, (int, float)) and limit == 0:
+        warn_once("hmops' swiglu has limit=0, which makes every output zero. For no limit, pass None.")
     return Spec((*x.shape[:-1], x.shape[-1] // 2), x.dtype)
 
 
+# A sort needs every token, and so does a gather by its result.
 permute_op = define_op(
     "hmops::moe_token_permute",
     reference.moe_token_permute,
@@ -59,6 +63,19 @@ permute_op = define_op(
     outputs=("permuted", "sorted_indices"),
     differentiable=("tokens",),
     broadcasts=True,
+    axes={"tokens": "t h", "indices": "t k", "permuted": "slots h", "sorted_indices": "slots"},
+    tokens="t slots",
+    independent="h",
+    gathered="t slots",
+    stages="""
+        Sort    indices -> slot_of_row
+        Gather  tokens slot_of_row -> permuted
+        Invert  slot_of_row -> sorted_indices
+    """,
+    vjp_stages="""
+        Gather    d_permuted sorted_indices -> slots_grad
+        SumSlots  slots_grad -> d_tokens
+    """,
 )
 unpermute_op = define_op(
     "hmops::moe_token_unpermute",
@@ -66,10 +83,38 @@ unpermute_op = define_op(
     reference.moe_token_unpermute_vjp,
     _unpermute_shapes,
     differentiable=("permuted_tokens", "probs"),
+    saved_for={"permuted_tokens": ["probs"], "probs": ["permuted_tokens"]},
     broadcasts=True,
     host_inputs=("sorted_indices",),
     check_values=_check_permutation,
+    axes={"permuted_tokens": "slots h", "sorted_indices": "slots", "probs": "t k", "y": "t h"},
+    tokens="t slots",
+    independent="h",
+    gathered="t slots",
+    stages="""
+        Gather   permuted_tokens sorted_indices -> slots
+        Combine  slots probs -> y
+    """,
+    vjp_stages="""
+        ProbsGrad  d_y permuted_tokens sorted_indices -> d_probs
+        SlotsGrad  d_y probs -> slots_grad
+        Scatter    slots_grad sorted_indices -> d_permuted_tokens
+    """,
 )
 swiglu_op = define_op(
-    "hmops::swiglu", reference.swiglu, reference.swiglu_vjp, _swiglu_shapes, rows=("x",), broadcasts=True
+    "hmops::swiglu",
+    reference.swiglu,
+    reference.swiglu_vjp,
+    _swiglu_shapes,
+    rows=("x",),
+    broadcasts=True,
+    stages="""
+        Silu  x -> activation
+        Mul   activation x -> y
+    """,
+    vjp_stages="""
+        GateGrad  d_y x -> gate_grad
+        UpGrad    d_y x -> up_grad
+        Concat    gate_grad up_grad x -> d_x
+    """,
 )

@@ -5,12 +5,11 @@ from unittest import mock
 import torch
 
 import hmops
-from hmops.cli.check_cases import CASES
 from hmops.core import backends, choice, observers
-from hmops.testing._catalogue import RECORDS
+from hmops.testing._catalogue import RECORDS, VENDOR_SIZED
 from hmops.testing._flat import gradients
 
-NAMED = {record.name: record for record in (*RECORDS, *CASES)}
+NAMED = {record.name: record for record in (*RECORDS, *VENDOR_SIZED)}
 
 
 def primitive_calls(record, backend="cann", dtype=torch.float16):

@@ -66,7 +66,7 @@ def test_an_instruction_set_that_the_machine_lacks_is_refused(reloading):
 
 
 def test_a_missing_build_says_how_to_make_one(reloading):
-    reloading.setattr(importlib.util, "find_spec", lambda name: None)
+    reloading.setattr(extension, "_is_built", lambda name: False)
     assert cpu.unavailable(CPU).startswith("is not compiled")
     assert cpu.supported_isas() == ()
 

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 import hmops
+from hmops.testing._blocks import laid_out
 from hmops.testing._call import Call
-from hmops.testing.strategies._blocks import laid_out
-from hmops.testing.strategies._operands import Operands, call_strategy, inverse_root
+from hmops.testing._operands import Operands, call_strategy, inverse_root
 
 
 def _expert_indices(operands: Operands, tokens: int, top_k: int, experts: int) -> Tensor:

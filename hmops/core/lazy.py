@@ -1,4 +1,4 @@
-"""Knowing about DTensor without importing it."""
+"""Extending a module of torch that is slow to import, without importing it."""
 
 import sys
 from collections.abc import Callable, Sequence
@@ -12,22 +12,24 @@ def when_imported(name: str, callback: Callable[[], object]) -> None:
     if name in sys.modules:
         callback()
     else:
-        sys.meta_path.insert(0, _Watcher(name, callback))
+        _watcher.callbacks[name] = callback
+        if _watcher not in sys.meta_path:
+            sys.meta_path.insert(0, _watcher)
 
 
 class _Watcher:
     """A finder that finds nothing itself. It stays on the path, which another thread may be walking."""
 
-    def __init__(self, name: str, callback: Callable[[], object]) -> None:
-        self.name, self.callback = name, callback
+    def __init__(self) -> None:
+        self.callbacks: dict[str, Callable[[], object]] = {}
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        if name != self.name:
+        if name not in self.callbacks:
             return None
         others = [finder for finder in sys.meta_path[sys.meta_path.index(self) + 1 :] if hasattr(finder, "find_spec")]
         spec: Any = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
         if spec is not None:
-            spec.loader = _ThenCallBack(spec.loader, self.callback)
+            spec.loader = _ThenCallBack(spec.loader, self.callbacks[name])
         return spec
 
 
@@ -42,3 +44,6 @@ class _ThenCallBack:
         module.__loader__ = module.__spec__.loader = self.loader
         self.loader.exec_module(module)
         self.callback()
+
+
+_watcher = _Watcher()

@@ -2,9 +2,9 @@
 
 import hmops
 from hmops.reference.precision import wide_dtype
+from hmops.testing._blocks import group_lists, sizes
 from hmops.testing._call import Call
-from hmops.testing.strategies._blocks import group_lists, sizes
-from hmops.testing.strategies._operands import Operands, call_strategy
+from hmops.testing._operands import Operands, call_strategy
 
 
 @call_strategy

@@ -8,9 +8,9 @@ from torch import Tensor
 import hmops
 from hmops.ops.gate.primitives import SCORING_FUNCS
 from hmops.reference.gate import scores_of
+from hmops.testing._blocks import laid_out, st, values
 from hmops.testing._call import Call
-from hmops.testing.strategies._blocks import laid_out, st, values
-from hmops.testing.strategies._operands import Operands, call_strategy, inverse_root
+from hmops.testing._operands import Operands, call_strategy, inverse_root
 
 
 @call_strategy

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from hmops.core.checks import FLOATS, INTEGERS
 from hmops.reference.precision import wide_dtype
+from hmops.testing._blocks import float_tensor, laid_out, magnitudes, rarely, seeds, sizes, st
 from hmops.testing._call import Call
-from hmops.testing.strategies._blocks import float_tensor, laid_out, magnitudes, rarely, seeds, sizes, st
 
 T = TypeVar("T")
 

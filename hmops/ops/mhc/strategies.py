@@ -5,9 +5,9 @@ from typing import Any
 from torch import Tensor
 
 import hmops
+from hmops.testing._blocks import sizes
 from hmops.testing._call import Call
-from hmops.testing.strategies._blocks import sizes
-from hmops.testing.strategies._operands import Operands, call_strategy, inverse_root
+from hmops.testing._operands import Operands, call_strategy, inverse_root
 
 
 def _streams(operands: Operands) -> int:

@@ -8,9 +8,9 @@ from torch import Tensor
 import hmops
 from hmops.ops.dsa.primitives import attention_lse_op
 from hmops.reference.precision import wide_dtype
+from hmops.testing._blocks import arranged, document_lengths, sizes
 from hmops.testing._call import Call
-from hmops.testing.strategies._blocks import arranged, document_lengths, sizes
-from hmops.testing.strategies._operands import Operands, call_strategy, inverse_root
+from hmops.testing._operands import Operands, call_strategy, inverse_root
 
 
 class _Tokens:

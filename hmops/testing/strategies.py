@@ -8,12 +8,12 @@ An op's strategy takes these keywords:
 The inputs that get gradients require grad. Every call keeps clear of top-k ties and of kinks.
 """
 
-from hmops.testing.strategies._blocks import document_lengths, group_lists, layouts, magnitudes, sizes, tensors
-from hmops.testing.strategies._dsa import dsa_dense_indexer_kl_loss, dsa_dense_indexer_lse
-from hmops.testing.strategies._gate import mega_gate, mega_gate_route
-from hmops.testing.strategies._grouped_matmul import grouped_matmul
-from hmops.testing.strategies._mhc import mhc_head, mhc_post, mhc_pre, sinkhorn
-from hmops.testing.strategies._moe import moe_experts, moe_token_permute, moe_token_unpermute, swiglu
+from hmops.ops.dsa.strategies import dsa_dense_indexer_kl_loss, dsa_dense_indexer_lse
+from hmops.ops.gate.strategies import mega_gate, mega_gate_route
+from hmops.ops.grouped_matmul.strategies import grouped_matmul
+from hmops.ops.mhc.strategies import mhc_head, mhc_post, mhc_pre, sinkhorn
+from hmops.ops.moe.strategies import moe_experts, moe_token_permute, moe_token_unpermute, swiglu
+from hmops.testing._blocks import document_lengths, group_lists, layouts, magnitudes, sizes, tensors
 
 __all__ = [
     "document_lengths",

@@ -1,0 +1,27 @@
+"""Finding what each family of ops keeps in a file of a given name, so that nothing has to list the families."""
+
+import importlib
+import pkgutil
+from pathlib import Path
+from types import ModuleType
+
+from hmops.kernels.interface import Kernel
+
+_PACKAGE = Path(__file__).parent
+FAMILIES = tuple(module.name for module in pkgutil.iter_modules([str(_PACKAGE / "ops")]) if module.ispkg)
+
+
+def modules_named(name: str) -> list[ModuleType]:
+    """Such as "cases", from each family that has the file."""
+    return _import_those_present([f"ops.{family}.{name}" for family in FAMILIES])
+
+
+def kernels_of(backend: str) -> dict[str, Kernel]:
+    """By the primitive's name, from each family's file in the backend's folder."""
+    modules = _import_those_present([f"kernels.{backend}.{family}" for family in FAMILIES])
+    return {name: kernel for module in modules for name, kernel in module.KERNELS.items()}
+
+
+def _import_those_present(names: list[str]) -> list[ModuleType]:
+    present = [name for name in names if (_PACKAGE / f"{name.replace('.', '/')}.py").exists()]
+    return [importlib.import_module(f"hmops.{name}") for name in present]

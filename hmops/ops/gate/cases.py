@@ -1,0 +1,33 @@
+"""Example calls of the gate, for `hmops check`, the compile checks and the shared suites."""
+
+from typing import Any
+
+from torch import Tensor
+
+import hmops
+from hmops.testing._records import Draw, Record
+
+
+def gate(name: str, width: int | None, experts: int, top_k: int, vision: bool = False, **options: Any) -> Record:
+    """With no `width`, routing alone."""
+
+    def operands(draw: Draw, tokens: int) -> tuple[Tensor, ...]:
+        scored = [draw(tokens, experts)] if width is None else [draw(tokens, width), draw(experts, width, scale=0.4)]
+        biases = [draw(experts, scale=0.1, wide=True) for _ in range(1 + vision)]
+        return *scored, *biases, *([draw.integers(2, tokens).bool()] if vision else [])
+
+    def call(*tensors: Tensor) -> tuple[Tensor, ...]:
+        function: Any = hmops.mega_gate_route if width is None else hmops.mega_gate
+        images = {"vision_bias": tensors[-2], "image_mask": tensors[-1]} if vision else {}
+        return function(*tensors[: -2 if vision else None], top_k=top_k, routed_scaling_factor=2.5, **images, **options)
+
+    return Record(name, call, operands, 1 if width is None else 2)
+
+
+ODD = (
+    gate("mega_gate", 12, 10, 3, vision=True),
+    gate("mega_gate_route", None, 11, 4),
+    gate("mega_gate_route-top1-sigmoid", None, 11, 1, scoring_func="sigmoid"),
+    gate("mega_gate_route-softmax", None, 11, 2, scoring_func="softmax"),
+)
+VENDOR = (gate("mega_gate_route-256-experts", None, 256, 6),)

@@ -1,0 +1,45 @@
+"""Example calls of the ops around the experts, for `hmops check`, the compile checks and the shared suites."""
+
+from torch import Tensor
+
+import hmops
+from hmops.testing._records import Draw, Record
+
+
+def permute(name: str, width: int, top_k: int) -> Record:
+    return Record(
+        name, hmops.moe_token_permute, lambda draw, tokens: (draw(tokens, width), draw.integers(4, tokens, top_k)), 1
+    )
+
+
+def unpermute(name: str, width: int, top_k: int) -> Record:
+    def operands(draw: Draw, tokens: int) -> tuple[Tensor, ...]:
+        return draw(top_k * tokens, width), draw(tokens, top_k, wide=True), draw.permutation(top_k * tokens)
+
+    return Record(name, lambda rows, probs, order: (hmops.moe_token_unpermute(rows, order, probs),), operands, 2)
+
+
+def swiglu(name: str, width: int, limit: float | None, scale: float = 1.0) -> Record:
+    return Record(
+        name, lambda x: (hmops.swiglu(x, limit=limit),), lambda draw, tokens: (draw(tokens, width, scale=scale),), 1
+    )
+
+
+def _experts_operands(draw: Draw, tokens: int) -> tuple[Tensor, ...]:
+    weights = draw(4, 6, 10, scale=0.4), draw(4, 5, 6, scale=0.4)
+    return draw(tokens, 6), draw(tokens, 2, wide=True), *weights, draw.integers(4, tokens, 2)
+
+
+ODD = (
+    permute("moe_token_permute", 5, 3),
+    unpermute("moe_token_unpermute", 5, 2),
+    swiglu("swiglu", 10, 1.1),
+    Record(
+        "moe_experts",
+        lambda x, probs, gate_up, down, indices: (hmops.moe_experts(x, indices, probs, gate_up, down),),
+        _experts_operands,
+        4,
+        follows_autocast=True,
+    ),
+)
+VENDOR = swiglu("swiglu-no-limit", 256, None), swiglu("swiglu-limit-10", 256, 10.0, scale=8)

@@ -1,0 +1,35 @@
+"""Every built-in op as an `Op`, under its name in `torch.ops.hmops`. docs/primitives.md describes them."""
+
+from hmops.ops.dsa.primitives import attention_lse_op as dsa_dense_attention_lse
+from hmops.ops.dsa.primitives import indexer_lse_op as dsa_dense_indexer_lse
+from hmops.ops.dsa.primitives import kl_op as dsa_dense_indexer_kl_loss
+from hmops.ops.gate.primitives import gate_op as mega_gate
+from hmops.ops.gate.primitives import route_op as mega_gate_route
+from hmops.ops.grouped_matmul.primitives import accumulate_op as grouped_matmul_accumulate_
+from hmops.ops.grouped_matmul.primitives import matmul_op as grouped_matmul
+from hmops.ops.grouped_matmul.primitives import outer_op as grouped_matmul_outer
+from hmops.ops.mhc.primitives import head_op as mhc_head
+from hmops.ops.mhc.primitives import post_op as mhc_post
+from hmops.ops.mhc.primitives import pre_op as mhc_pre
+from hmops.ops.mhc.primitives import sinkhorn_op as sinkhorn
+from hmops.ops.moe.primitives import permute_op as moe_token_permute
+from hmops.ops.moe.primitives import swiglu_op as swiglu
+from hmops.ops.moe.primitives import unpermute_op as moe_token_unpermute
+
+__all__ = [
+    "dsa_dense_attention_lse",
+    "dsa_dense_indexer_kl_loss",
+    "dsa_dense_indexer_lse",
+    "grouped_matmul",
+    "grouped_matmul_accumulate_",
+    "grouped_matmul_outer",
+    "mega_gate",
+    "mega_gate_route",
+    "mhc_head",
+    "mhc_post",
+    "mhc_pre",
+    "moe_token_permute",
+    "moe_token_unpermute",
+    "sinkhorn",
+    "swiglu",
+]

@@ -1,0 +1,84 @@
+"""Defining a name again replaces the op, and leaves nothing stale."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch import Tensor
+from torch.utils.flop_counter import FlopCounterMode
+
+import hmops
+from tests.core.test_define_op import fresh_name, like_x
+
+
+def square(x: Tensor) -> Tensor:
+    return x * x
+
+
+def scaled_square(x: Tensor, scale: float = 1.0) -> Tensor:
+    return scale * x * x
+
+
+def gradient(function):
+    x = torch.tensor([1.0, 2.0, 3.0], requires_grad=True)
+    return torch.autograd.grad(function(x).sum(), x)[0].tolist()
+
+
+def test_every_holder_of_the_op_gets_the_new_one():
+    name = fresh_name()
+    old = hmops.define_op(name, square, lambda d_y: d_y, like_x)
+    old.register_kernel("cpu")(lambda x: -x)
+    compiled = torch.compile(lambda x: old(x), backend="aot_eager", fullgraph=True)
+    assert gradient(compiled) == [1, 1, 1]
+    new = hmops.define_op(name, scaled_square, lambda d_y, x, y: 2 * d_y * y / x, like_x, flops=lambda: 7)
+    assert [gradient(function) for function in (old, new, compiled)] == [[2, 4, 6]] * 3
+    with FlopCounterMode(display=False) as counter:
+        assert getattr(torch.ops.test_define, new.__name__)(torch.tensor([3.0]), 2.0).tolist() == [18]
+    assert counter.get_total_flops() == 7
+
+
+def test_what_the_old_definition_left_behind_raises():
+    name = fresh_name()
+    op = hmops.define_op(name, square, lambda d_y: d_y, like_x)
+    overload, x = op.primitive, torch.ones(2, requires_grad=True)
+    y, (_, saved) = op(x), op.fwd(x)
+    hmops.define_op(name, square, lambda d_y, x: 2 * x * d_y, like_x)
+    for stale in (lambda: overload(x), y.sum().backward):
+        with pytest.raises(RuntimeError, match="has been defined again"):
+            stale()
+    with pytest.raises(TypeError, match=r"expected what fwd returns for .* \(definition 2\)"):
+        op.bwd(saved, x)
+
+
+def test_a_refused_definition_keeps_the_old_op():
+    name = fresh_name()
+    op = hmops.define_op(name, square, lambda d_y, x: 2 * x * d_y, like_x)
+    with pytest.raises(TypeError, match="asks for dy"):
+        hmops.define_op(name, square, lambda dy: dy, like_x)
+    with pytest.raises(ValueError, match="which another op has"):
+        hmops.define_op(f"{name}_backward", square, None, like_x)
+    with pytest.raises(ValueError, match="is built in"):
+        hmops.define_op("hmops::swiglu", square, None, like_x)
+    assert gradient(op) == [2, 4, 6]
+
+
+PROGRAM = """
+import torch, hmops
+def square(x: torch.Tensor) -> torch.Tensor:
+    return x * x
+op = hmops.define_op("edited::square", square, {}, lambda x: x)
+x = torch.tensor([1.0, 2.0, 3.0], requires_grad=True)
+torch.compile(lambda x: op(x), fullgraph=True)(x).backward(torch.ones(3))
+print(x.grad.tolist(), torch._dynamo.utils.counters["inductor"]["fxgraph_cache_hit"])
+"""
+
+
+def test_an_edited_rule_gives_no_stale_gradient_in_the_next_process(tmp_path):
+    def run(vjp):
+        environment = os.environ | {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path), "ATEN_CPU_CAPABILITY": "default"}
+        return subprocess.check_output([sys.executable, "-c", PROGRAM.format(vjp)], env=environment, text=True)
+
+    assert run("lambda d_y: d_y") == "[1.0, 1.0, 1.0] 0\n"
+    assert run("lambda d_y, x: 2 * x * d_y") == "[2.0, 4.0, 6.0] 0\n"
