@@ -2,7 +2,6 @@
 
 import os
 import sys
-import warnings
 from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
 from unittest import mock
@@ -36,7 +35,5 @@ def simulated(chip, omni=None, may_sync=()):
         stack.enter_context(mock.patch.dict(triton.backends.backends, ascend=None))
         stack.enter_context(mock.patch.object(InterpretedFunction, "run", launch))
         stack.enter_context(mended_interpreter())
-        stack.enter_context(warnings.catch_warnings())
-        warnings.simplefilter("ignore", RuntimeWarning)  # NumPy's, about lanes that are masked out afterwards
         stack.enter_context(audit.enforced(*MAY_SYNC, *may_sync))
         yield calls
