@@ -1,17 +1,19 @@
 # Compile every Triton kernel, with no accelerator. ONLY is a regular expression to find in "module.kernel case dtype".
+# SUBSET=1 compiles a few cases that reach every kernel, for one Ascend chip.
 ASCEND_VENV ?= .venv-ascend
-ASCEND_CHIPS ?= Ascend910B2 Ascend910_9391
+ASCEND_CHIPS ?= Ascend910B2 $(if $(SUBSET),,Ascend910_9391)
 CUDA_CHIPS ?= sm_90
-COMPILE_KERNELS = $(BIN)/python -m tests.kernels.triton.compilation --jobs=$(JOBS) --only='$(ONLY)'
+COMPILE_KERNELS = $(BIN)/python -m tests.kernels.triton.compilation --jobs=$(JOBS) --only='$(ONLY)' $(if $(SUBSET),--subset)
 export ASCEND_VENV
 
 .PHONY: ascend cuda
 
 ascend: $(ASCEND_VENV)/.installed $(VENV)/.dev
-	$(BIN)/python -m pytest -q tests/kernels/triton/compilation
+	$(BIN)/python -m pytest -q tests/kernels/triton/compilation -k 'not cuda'
 	$(COMPILE_KERNELS) $(ASCEND_CHIPS)
 
 cuda: $(VENV)/.dev
+	$(BIN)/python -m pytest -q tests/kernels/triton/compilation -k cuda
 	$(COMPILE_KERNELS) $(CUDA_CHIPS)
 
 # triton-ascend and triton both install a module named triton. The first needs pybind11 without saying so.

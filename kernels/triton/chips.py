@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import torch
 
 KIB = 1024
+USUAL_TOKENS = 4096  # tiles are chosen for this count, whatever the real one, so that one binary serves them all
 
 
 @dataclass(frozen=True)
@@ -19,27 +20,61 @@ class Chip:
     vector_bytes: int  # Ascend's unified buffer
     accumulator_bytes: int  # L0C
     operand_bytes: int  # L1
-    wide_depth: int  # the most terms that one float32 matrix product should sum
+    narrow_depth: int  # the most terms that one product of 16-bit tiles should sum
+    wide_depth: int  # the same in float32
+    wide_area: int  # the most results of one float32 product
+    cores: int  # cube cores, or multiprocessors
+    sorts_integers: bool  # Ascend sorts only floats on its cores, and integers on its slow AI CPU
     options: Mapping[str, int]  # for the compiler
 
     def vector_elements(self, bytes_each: int) -> int:
         """The largest tile if an element needs `bytes_each`, with temporaries and double buffers."""
         return floor_power(self.vector_bytes // bytes_each)
 
+    def depth(self, dtype: torch.dtype) -> int:
+        return self.wide_depth if dtype == torch.float32 else self.narrow_depth
+
+    def parts_to_fill(self, tiles: int) -> int:
+        """How many parts to cut each tile's sum into, so that every core has work."""
+        return max(1, 2 * self.cores // tiles)
+
 
 def ascend(cube_cores: int) -> Chip:
     """A2 and A3 have the same memories. The 950's are no smaller."""
-    # Double buffering stays on chip. Between the cube and vector cores it is the work of cv-pipelining, a pass that
-    # reads freed memory in ascendnpu-ir 1.2.0. With less to do, it seldom crashes.
-    options = {"limit_auto_multi_buffer_only_for_local_buffer": True}
-    return Chip(2 * cube_cores, cube_cores, 192 * KIB, 128 * KIB, 512 * KIB, 256, options)
+    return Chip(
+        vector_programs=2 * cube_cores,
+        matrix_programs=cube_cores,
+        vector_bytes=192 * KIB,
+        accumulator_bytes=128 * KIB,
+        operand_bytes=512 * KIB,
+        narrow_depth=256,
+        wide_depth=256,
+        wide_area=128 * 256,
+        cores=cube_cores,
+        sorts_integers=False,
+        # Double buffering stays on chip. Between the cube and vector cores it is the work of cv-pipelining, a pass that
+        # reads freed memory in ascendnpu-ir 1.2.0. With less to do, it seldom crashes.
+        options={"limit_auto_multi_buffer_only_for_local_buffer": True},
+    )
 
 
 def gpu(multiprocessors: int, shared_bytes: int) -> Chip:
     """Several programs on each multiprocessor to hide the latency of memory."""
-    options = {"num_warps": 8, "num_stages": 2, "enable_fp_fusion": True}
-    # Exact float32 products do not use the tensor cores, and hold their operands' whole depth in registers.
-    return Chip(4 * multiprocessors, 2 * multiprocessors, 192 * KIB, 64 * KIB, min(shared_bytes, 96 * KIB), 16, options)
+    return Chip(
+        vector_programs=4 * multiprocessors,
+        matrix_programs=2 * multiprocessors,
+        vector_bytes=192 * KIB,
+        accumulator_bytes=64 * KIB,
+        operand_bytes=min(shared_bytes, 96 * KIB),
+        narrow_depth=64,
+        # Exact float32 products do not use the tensor cores, and hold their operands' whole depth in registers.
+        wide_depth=16,
+        wide_area=64 * 64,
+        cores=multiprocessors,
+        sorts_integers=True,
+        # Left to choose its own limit, ptxas spills a few registers to fit one more program.
+        options={"num_warps": 8, "num_stages": 2, "enable_fp_fusion": True, "maxnreg": 255},
+    )
 
 
 # Ascend's tiles, and just enough programs that they have to share the work.

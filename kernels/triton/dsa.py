@@ -1,5 +1,6 @@
 """The indexer loss. Its gradients are made a band of queries at a time, which keeps memory linear without atomics."""
 
+import math
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from hmops.kernels.interface import Kernel, Spec
 from hmops.kernels.triton.chips import cover, fit, floor_power, square_side, tile_count
 from hmops.kernels.triton.device import dsa as device
 from hmops.kernels.triton.launch import chip_for, launch
-from hmops.kernels.triton.operands import dense, dense_wide, list_on
+from hmops.kernels.triton.operands import dense, dense_wide, distinct, list_on
 from hmops.reference.dsa_backward import backward_from
 
 _MOST_PROGRAMS = 65535  # in a whole grid on Ascend, and along its second axis on CUDA
@@ -26,14 +27,25 @@ def _documents(query: Tensor, key: Tensor, query_lengths: Tensor | None, key_len
     }
 
 
+def _in_batches(**tensors: Tensor | None) -> dict[str, Any]:
+    """Each tensor and its pitch. What vmap's samples share is not copied for each."""
+    arguments: dict[str, Any] = {}
+    for name, tensor in tensors.items():
+        rows = None if tensor is None else distinct(tensor).contiguous()
+        arguments |= {name: rows, f"{name}_pitch": 0 if rows is None or len(rows) == 1 else rows.shape[1]}
+    return arguments
+
+
 def _indexer(index_query: Tensor, index_key: Tensor, head_weights: Tensor) -> dict[str, Any]:
+    width = index_query.shape[3]
+    tile = fit(width, chip_for(index_query).wide_depth if index_query.dtype == torch.float32 else _MOST_INDEX_WIDTH)
     return {
-        "index_query": dense(index_query),
-        "index_key": dense(index_key),
+        **_in_batches(index_query=index_query, index_key=index_key),
         "weights": dense_wide(head_weights.mT),
         "index_heads": index_query.shape[2],
-        "index_width": index_query.shape[3],
-        "INDEX_WIDTH": cover(index_query.shape[3], 16),
+        "index_width": width,
+        "INDEX_WIDTH": tile,
+        "INDEX_PARTS": cover(width, 16) // tile,
     }
 
 
@@ -42,25 +54,37 @@ def _teacher(
 ) -> dict[str, Any]:
     """Heads wider than a tile, such as absorbed MLA's, are multiplied in parts."""
     arguments: dict[str, Any] = {"heads": query.shape[2], "key_heads": key.shape[2], "scale": scale}
-    most = min(128, floor_power(chip_for(query).operand_bytes // (512 * query.element_size())))
+    chip = chip_for(query)
+    most = min(128, chip.depth(query.dtype), floor_power(chip.operand_bytes // (512 * query.element_size())))
     for prefix, part in (("", query), ("rope_", query_rope)):
         width = 0 if part is None else part.shape[3]
         tile = fit(width, most)
         arguments[f"{prefix}width"] = width
         arguments |= {f"{prefix}width".upper(): tile, f"{prefix}parts".upper(): tile_count(width, tile)}
     for name, rope in (("query_rope", query_rope), ("key_rope", key_rope)):
-        arguments |= {name: dense(rope), f"{name}_heads": 0 if rope is None else rope.shape[2]}
-    return arguments | {"query": dense(query), "key": dense(key)}
+        arguments[f"{name}_heads"] = 0 if rope is None else rope.shape[2]
+    return arguments | _in_batches(query=query, key=key, query_rope=query_rope, key_rope=key_rope)
 
 
-def _tiles(query: Tensor, gradients: bool = False) -> dict[str, int]:
-    """Square tiles of scores. Those of the gradients also hold rows of the indexer's width, so they may be smaller."""
+def _tiles(query: Tensor, at_once: int = 1) -> dict[str, int]:
+    """Tiles of scores, for a kernel that works out `at_once` of them side by side."""
     chip, width = chip_for(query), min(cover(query.shape[3]), _MOST_INDEX_WIDTH)
-    side = min(square_side(chip.vector_elements(48)), chip.operand_bytes // (4 * width * query.element_size()))
-    if gradients:
-        side = min(side, chip.vector_elements(48) // width)
-    side = max(16, floor_power(side))
-    return {"QUERIES": side, "KEYS": side}
+    area = min(chip.vector_elements(48), chip.accumulator_bytes // (16 * at_once))
+    if query.dtype == torch.float32:
+        area = min(area, chip.wide_area // (8 * at_once))
+    side = min(square_side(2 * area), floor_power(chip.operand_bytes // (4 * width * query.element_size())))
+    return {"QUERIES": max(16, side), "KEYS": max(16, min(side, area // side))}
+
+
+def _gradient_tiles(index_query: Tensor, tiles: dict[str, int]) -> dict[str, int]:
+    """They also hold rows of the indexer's width. Each lies within one of the `tiles` in which d_scores is written."""
+    side = min(tiles["KEYS"], chip_for(index_query).vector_elements(48) // cover(index_query.shape[3]))
+    return dict.fromkeys(tiles, max(16, side))
+
+
+def _most_tiles(tokens: int, side: int, lengths: Tensor | None) -> int:
+    """Each document may end inside a tile."""
+    return tile_count(tokens, side) + (0 if lengths is None else lengths.shape[1] - 1)
 
 
 def _grid(query: Tensor, tiles: int) -> tuple[int, int]:
@@ -82,9 +106,10 @@ def dsa_dense_indexer_lse(
 ) -> None:
     out.maximum.fill_(-torch.inf)
     out.exp_sum.zero_()
+    tiles = _tiles(index_query)
+    grid = _grid(index_query, _most_tiles(index_query.shape[1], tiles["QUERIES"], query_lengths))
     launch(
-        device.indexer_lse, _grid(index_query, index_query.shape[1]), out.maximum, out.exp_sum,
-        **_indexer(index_query, index_key, head_weights), **_tiles(index_query),
+        device.indexer_lse, grid, out.maximum, out.exp_sum, **_indexer(index_query, index_key, head_weights), **tiles,
         **_documents(index_query, index_key, query_lengths, key_lengths),
     )  # fmt: skip
 
@@ -93,9 +118,11 @@ def dsa_dense_attention_lse(
     query: Tensor, key: Tensor, query_lengths: Tensor | None, key_lengths: Tensor | None, out: Any, **teacher: Any
 ) -> None:
     maximum, exp_sum = (out.maximum.new_full(out.maximum.mT.shape, value) for value in (-torch.inf, 0))
+    tiles = _tiles(query)
+    grid = _grid(query, _most_tiles(query.shape[1], tiles["QUERIES"], query_lengths) * query.shape[2])
     launch(
-        device.attention_lse, _grid(query, query.shape[1] * query.shape[2]), maximum, exp_sum,
-        **_teacher(query, key, **teacher), **_documents(query, key, query_lengths, key_lengths), **_tiles(query),
+        device.attention_lse, grid, maximum, exp_sum,
+        **_teacher(query, key, **teacher), **_documents(query, key, query_lengths, key_lengths), **tiles,
     )  # fmt: skip
     out.maximum.copy_(maximum.mT)
     out.exp_sum.copy_(exp_sum.mT)
@@ -116,26 +143,35 @@ def dsa_dense_indexer_kl_loss(
     **teacher: Any,
 ) -> None:
     batch, queries, heads, width = index_query.shape
-    keys, tiles, grid = index_key.shape[1], _tiles(index_query), _grid(index_query, queries * heads)
-    shared = _indexer(index_query, index_key, head_weights)
+    keys, tiles = index_key.shape[1], _tiles(index_query, at_once=2)
+    small_tiles = _gradient_tiles(index_query, tiles)
+    # For self-attention a band's d_scores is at most a quarter the size of the queries' gradient, or one tile high.
+    tallest = max(tiles["QUERIES"], floor_power(heads * width // 4))
+    band_rows = min(queries, tallest) if keep_gradients else queries
+    shared = _indexer(index_query, index_key, head_weights) | {"band_rows": band_rows, "d_scores": None}
     shared |= _documents(index_query, index_key, query_lengths, key_lengths)
     attention = _teacher(**teacher) | {"softmax_max": _head_major(softmax_max), "softmax_sum": _head_major(softmax_sum)}
     attention |= {"indexer_max": dense(indexer_max), "indexer_sum": dense(indexer_sum)}
-    shared |= {"band_rows": queries, "d_scores": None}
+    grid = _grid(index_query, _most_tiles(band_rows, tiles["QUERIES"], query_lengths) * tile_count(keys, tiles["KEYS"]))
     if keep_gradients:
-        # For self-attention a band's d_scores is at most a quarter the size of the queries' gradient, or one tile high.
-        shared["band_rows"] = min(queries, max(tiles["QUERIES"], floor_power(heads * width // 4)))
-        shared["d_scores"] = out.kl.new_empty((batch, shared["band_rows"], keys))
-        d_query, d_key, d_weights = out.kept_query.zero_(), out.kept_key.zero_(), torch.zeros_like(shared["weights"])
-    bands = range(0, queries, shared["band_rows"])
+        side = small_tiles["QUERIES"]
+        # The first band sees only as many keys as it has queries: too few tiles, unless programs share the heads.
+        parts = math.gcd(heads, floor_power(chip_for(index_query).parts_to_fill(tile_count(tallest, side))))
+        query_grid = _grid(index_query, _most_tiles(band_rows, side, query_lengths) * heads)
+        key_grid = _grid(index_query, _most_tiles(keys, side, key_lengths) * parts)
+        shared["d_scores"] = out.kl.new_empty((batch, band_rows, keys))
+        d_query, d_weights = out.kept_query.zero_(), torch.zeros_like(shared["weights"])
+        d_key = out.kl.new_zeros((batch, keys, parts, width))
+    bands = range(0, queries, band_rows)
     sums = out.kl.new_empty((len(bands), batch, grid[0], tiles["QUERIES"]))
     for band, band_sums in zip(bands, sums, strict=True):
         launch(device.divergence, grid, band_sums, band=band, **shared, **attention, **tiles)
         if keep_gradients:
-            launch(device.query_gradients, grid, d_query, d_weights, band=band, **shared, **_tiles(index_query, True))
-            launch(device.key_gradients, grid, d_key, band=band, **shared, **_tiles(index_query, True))
+            launch(device.query_gradients, query_grid, d_query, d_weights, band=band, **shared, **small_tiles)
+            launch(device.key_gradients, key_grid, d_key, band=band, parts=parts, **shared, **small_tiles)
     torch.sum(sums, (0, 2, 3), out=out.kl)
     if keep_gradients:
+        torch.sum(d_key, 2, keepdim=True, out=out.kept_key)
         out.kept_weights.copy_(d_weights.mT)
 
 

@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hmops.kernels.interface import Kernel, Spec
+from hmops.kernels.interface import Spec
 from hmops.kernels.triton.chips import Chip, cover, tile_count
 from hmops.kernels.triton.device import gate as device
-from hmops.kernels.triton.grouped_matmul import matmul
 from hmops.kernels.triton.launch import chip_for, launch
-from hmops.kernels.triton.operands import dense, rows_of
+from hmops.kernels.triton.operands import dense, over_samples, rows_of, samples_of
+from hmops.kernels.triton.products import by_rows, over_tokens, terms_of
 
 _BYTES_PER_LOGIT = 64
 
@@ -29,10 +29,10 @@ def _launch(
     normalize: bool,
     **_: Any,
 ) -> None:
-    chip, (tokens, experts) = chip_for(logits), logits.shape
+    chip, (samples, tokens, experts) = chip_for(logits), logits.shape
     rows = max(1, _most_experts(chip) // max(cover(experts), 4 * cover(top_k)))
     launch(
-        kernel, (min(chip.vector_programs, tile_count(tokens, rows)),), *args, tokens, experts, top_k,
+        kernel, (min(chip.vector_programs, samples * tile_count(tokens, rows)),), *args, tokens, experts, top_k,
         routed_scaling_factor, scoring_func, normalize, ROWS=rows, EXPERTS=cover(experts), SLOTS=cover(top_k),
     )  # fmt: skip
 
@@ -49,11 +49,13 @@ def mega_gate_route(
     if vision_bias is not None and image_mask is not None:
         vision = dense(vision_bias), image_mask.contiguous().view(torch.int8)
     outputs = out.weights, out.indices, out.kept
-    _launch(device.route, logits, *outputs, *rows_of(logits), dense(correction_bias), *vision, **options)
+    _launch(
+        device.route, logits, *outputs, *samples_of(logits), dense(correction_bias), *vision, len(logits), **options
+    )
 
 
 def mega_gate(hidden_states: Tensor, weight: Tensor, out: Any, **call: Any) -> None:
-    matmul(out.logits, hidden_states, weight.mT)
+    by_rows(out.logits, hidden_states.unsqueeze(1), terms_of(weight, hidden_states).mT)
     mega_gate_route(out.logits, out=out, **call)
 
 
@@ -66,8 +68,12 @@ def _route_backward(
     kept: Tensor,
     **options: Any,
 ) -> None:
-    cotangents = *rows_of(d_weights), dense(d_kept), *rows_of(d_logits)
-    _launch(device.route_backward, d_z, d_z, *cotangents, dense(indices), dense(kept), **options)
+    """No parameter takes part, so all the samples' tokens are one list of rows."""
+    d_logits = None if d_logits is None else d_logits.flatten(0, 1)
+    cotangents = *rows_of(d_weights.flatten(0, 1)), dense(d_kept), *rows_of(d_logits)
+    _launch(
+        device.route_backward, d_z.view(1, -1, d_z.shape[2]), d_z, *cotangents, dense(indices), dense(kept), **options
+    )
 
 
 def mega_gate_route_backward(d_kept: Tensor | None, out: Any, **call: Any) -> None:
@@ -78,13 +84,14 @@ def mega_gate_route_backward(d_kept: Tensor | None, out: Any, **call: Any) -> No
 def mega_gate_backward(
     d_logits: Tensor | None, d_kept: Tensor | None, hidden_states: Tensor, weight: Tensor, out: Any, **call: Any
 ) -> None:
-    """d_z has K entries a row, but goes through the matrix unit dense: a gather would be scalar work on Ascend."""
-    d_z = hidden_states.new_empty((len(hidden_states), len(weight)), dtype=torch.float32)
+    """d_z has K entries a row, but goes through the matrix unit dense: d_weight then needs no atomics."""
+    d_z = hidden_states.new_empty((*hidden_states.shape[:2], weight.shape[1]), dtype=torch.float32)
     _route_backward(d_z, d_logits, d_kept=d_kept, **call)
+    d_z = terms_of(d_z, hidden_states)
     if out.d_hidden_states is not None:
-        matmul(out.d_hidden_states, d_z, weight)
+        by_rows(out.d_hidden_states, d_z, terms_of(weight, hidden_states))
     if out.d_weight is not None:
-        matmul(out.d_weight, d_z.mT, hidden_states)
+        over_tokens(out.d_weight, d_z.mT, hidden_states.unsqueeze(1))
 
 
 def _too_large(operand: Spec, experts: int, top_k: int) -> str | None:
@@ -108,8 +115,8 @@ def _route_backward_declines(kept: Spec, top_k: int, wanted: Any, **_: Any) -> s
 
 
 KERNELS = {
-    "mega_gate": Kernel(mega_gate, _declines),
-    "mega_gate_route": Kernel(mega_gate_route, _declines),
-    "mega_gate_backward": Kernel(mega_gate_backward, _gate_backward_declines),
-    "mega_gate_route_backward": Kernel(mega_gate_route_backward, _route_backward_declines),
+    "mega_gate": over_samples(mega_gate, "hidden_states", 2, _declines),
+    "mega_gate_route": over_samples(mega_gate_route, "logits", 2, _declines),
+    "mega_gate_backward": over_samples(mega_gate_backward, "kept", 2, _gate_backward_declines),
+    "mega_gate_route_backward": over_samples(mega_gate_route_backward, "kept", 2, _route_backward_declines),
 }

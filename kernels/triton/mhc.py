@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 
 from hmops.kernels.interface import Kernel, Spec
-from hmops.kernels.triton.chips import cover, fit, floor_power, tile_count
+from hmops.kernels.triton.chips import USUAL_TOKENS, cover, fit, floor_power, tile_count
 from hmops.kernels.triton.device import mhc as device
 from hmops.kernels.triton.device import sinkhorn as device_sinkhorn
-from hmops.kernels.triton.grouped_matmul import matmul
 from hmops.kernels.triton.launch import chip_for, launch
-from hmops.kernels.triton.operands import dense, dense_wide, rows_of
+from hmops.kernels.triton.operands import dense, dense_wide, distinct, over_samples, rows_of, samples_of, step
+from hmops.kernels.triton.products import by_rows, over_tokens, terms_of
 
 _MOST_STREAMS = 16
 
@@ -22,13 +22,13 @@ def _over_streams(kernel: Any, x: Tensor, n: int, width: int, *args: Any) -> Non
     elements = chip.vector_elements(40)
     columns = min(cover(width, 16), elements // streams)
     rows = max(1, min(elements // (streams * columns), elements // (4 * cover(n) ** 2)))
-    grid = (min(chip.vector_programs, tile_count(len(x), rows)),)
+    grid = (min(chip.vector_programs, x.shape[:-2].numel() * tile_count(x.shape[-2], rows)),)
     launch(kernel, grid, *args, ROWS=rows, N=streams, COLUMNS=columns)
 
 
 def _fold(phi: Tensor, gamma: Tensor | None) -> Tensor:
     """phi ⊙ gamma: the same projection as scaling every token, for far less work."""
-    return dense_wide(phi if gamma is None else phi.float() * gamma)
+    return dense_wide(distinct(phi) if gamma is None else distinct(phi).float() * distinct(gamma).unsqueeze(1))
 
 
 def mhc_pre(
@@ -43,20 +43,17 @@ def mhc_pre(
     out: Any,
 ) -> None:
     """The head too, which has no h_post or res_logits."""
-    chip, (tokens, features), columns, width = chip_for(x), x.shape, len(phi), x.shape[1] // num_stream
-    x_rows = rows_of(x)
-    tile_columns = fit(columns, 64)
-    depth = fit(features, min(chip.vector_elements(24) // 32, chip.operand_bytes // (16 * (32 + tile_columns))))
-    grid = (min(chip.matrix_programs, tile_count(tokens, 32) * tile_count(columns, tile_columns)),)
-    launch(
-        device.project, grid, out.mix, out.inv_rms, *x_rows, _fold(phi, gamma), tokens, features, columns, norm_eps,
-        ROWS=32, COLUMNS=tile_columns, DEPTH=floor_power(depth),
-    )  # fmt: skip
+    (samples, tokens, columns), width = out.mix.shape, out.y.shape[2]
+    by_rows(out.mix, x.unsqueeze(1), terms_of(_fold(phi, gamma), x).mT)
     _over_streams(
         device.collapse, x, num_stream, width, out.y, getattr(out, "h_post", None), getattr(out, "res_logits", None),
-        *x_rows, out.mix, out.inv_rms, dense_wide(branch_alpha), dense_wide(branch_beta),
-        tokens, num_stream, width, columns, hc_eps,
+        out.inv_rms, *samples_of(x), out.mix, dense_wide(branch_alpha), dense_wide(branch_beta),
+        samples, tokens, num_stream, width, branch_alpha.shape[1], columns, norm_eps, hc_eps,
     )  # fmt: skip
+
+
+def _planes_of(terms: Tensor) -> tuple[Tensor, int, int, int]:
+    return terms, step(terms, 0), step(terms, 1), terms.stride(2)
 
 
 def mhc_pre_backward(
@@ -75,36 +72,39 @@ def mhc_pre_backward(
     hc_eps: float,
     out: Any,
 ) -> None:
-    chip, (tokens, columns), n, width = chip_for(x), mix.shape, num_stream, d_y.shape[1]
-    x_rows, d_y_rows, inv_rms = rows_of(x), rows_of(d_y), inv_rms.contiguous()
-    d_mix, terms, pre, pull = (mix.new_empty((tokens, *shape)) for shape in ((columns,), (2, columns), (n,), ()))
+    chip, (samples, tokens, columns), n, width = chip_for(x), mix.shape, num_stream, d_y.shape[2]
+    x_rows, d_y_rows, inv_rms, branches = samples_of(x), samples_of(d_y), inv_rms.contiguous(), branch_alpha.shape[1]
+    shapes = (columns,), (2, columns), (n,), ()
+    d_mix, summands, pre, pull = (mix.new_empty((samples, tokens, *shape)) for shape in shapes)
     _over_streams(
-        device.collapse_backward, x, n, width, d_mix, terms, pre, pull, *d_y_rows, dense(d_h_post), dense(d_res_logits),
-        *x_rows, dense(mix), inv_rms, dense_wide(branch_alpha), dense_wide(branch_beta),
-        tokens, n, width, columns, hc_eps,
+        device.collapse_backward, x, n, width, d_mix, summands, pre, pull, *d_y_rows, dense(d_h_post),
+        dense(d_res_logits), *x_rows, dense(mix), inv_rms, dense_wide(branch_alpha), dense_wide(branch_beta),
+        samples, tokens, n, width, branches, columns, hc_eps,
     )  # fmt: skip
+    d_mix = terms_of(d_mix, x)
     if out.d_x is not None:
         tile_columns = fit(width, 128)
         rows = min(64, max(16, chip.vector_elements(48) // tile_columns))
-        grid = (min(chip.matrix_programs, tile_count(tokens, rows) * tile_count(width, tile_columns) * n),)
+        grid = (min(chip.matrix_programs, samples * tile_count(tokens, rows) * tile_count(width, tile_columns) * n),)
         launch(
-            device.project_backward, grid, out.d_x, d_mix, dense(pre.mT), pull, inv_rms, *d_y_rows,
-            *rows_of(d_residual), *x_rows, _fold(phi, gamma), tokens, n, width, columns,
-            ROWS=rows, COLUMNS=tile_columns, DEPTH=fit(columns, 32),
+            device.project_backward, grid, out.d_x, *_planes_of(d_mix), *_planes_of(terms_of(_fold(phi, gamma), x)),
+            dense(pre.permute(2, 0, 1)), pull, inv_rms, *d_y_rows, *samples_of(d_residual), *x_rows,
+            samples, tokens, n, width, columns,
+            TERMS=d_mix.shape[1], ROWS=rows, COLUMNS=tile_columns, DEPTH=fit(columns, min(32, chip.depth(d_mix.dtype))),
         )  # fmt: skip
     if out.d_phi is not None or out.d_gamma is not None:
         d_folded = mix.new_empty(phi.shape)
-        matmul(d_folded, d_mix.mT, x)
+        over_tokens(d_folded, d_mix.mT, x.unsqueeze(1))
         if out.d_phi is not None:
             out.d_phi.copy_(_fold(d_folded, gamma))
         if out.d_gamma is not None:
-            out.d_gamma.copy_((d_folded * phi).sum(0))
-    d_beta, d_alpha = terms.sum(0)
+            out.d_gamma.copy_((d_folded * phi).sum(1))
+    d_beta, d_alpha = summands.sum(1).unbind(1)
     if out.d_branch_beta is not None:
         out.d_branch_beta.copy_(d_beta)
     if out.d_branch_alpha is not None:
-        branches = d_alpha.split([n, n, n * n][: len(branch_alpha)])
-        out.d_branch_alpha.copy_(torch.stack([branch.sum() for branch in branches]))
+        shares = d_alpha.split([n, n, n * n][:branches], 1)
+        out.d_branch_alpha.copy_(torch.stack([share.sum(1) for share in shares], 1))
 
 
 def mhc_head_backward(norm_eps: float, out: Any, **call: Any) -> None:
@@ -127,7 +127,7 @@ def mhc_post_backward(
 def _sinkhorn_tiles(h_res: Tensor) -> tuple[int, int, int]:
     """The programs, the padded side of a matrix, and the tokens of a tile."""
     chip, side = chip_for(h_res), cover(h_res.shape[-1], 2)
-    tokens = max(8, chip.vector_elements(64) // (side * cover(side)))
+    tokens = max(8, min(chip.vector_elements(64) // (side * cover(side)), floor_power(USUAL_TOKENS // chip.cores)))
     return min(chip.vector_programs, tile_count(len(h_res), tokens)), side, tokens
 
 
@@ -153,10 +153,10 @@ def _sinkhorn_declines(h_res: Spec, **_: Any) -> str | None:
 
 
 KERNELS = {
-    "mhc_pre": Kernel(mhc_pre),
-    "mhc_pre_backward": Kernel(mhc_pre_backward),
-    "mhc_head": Kernel(mhc_pre),
-    "mhc_head_backward": Kernel(mhc_head_backward),
+    "mhc_pre": over_samples(mhc_pre, "x", 2),
+    "mhc_pre_backward": over_samples(mhc_pre_backward, "x", 2),
+    "mhc_head": over_samples(mhc_pre, "x", 2),
+    "mhc_head_backward": over_samples(mhc_head_backward, "x", 2),
     "mhc_post": Kernel(mhc_post),
     "mhc_post_backward": Kernel(mhc_post_backward),
     "sinkhorn": Kernel(sinkhorn, _sinkhorn_declines),

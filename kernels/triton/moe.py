@@ -2,14 +2,13 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from hmops.kernels.interface import Kernel
 from hmops.kernels.triton.chips import cover, tile_count
 from hmops.kernels.triton.device import moe as device
 from hmops.kernels.triton.launch import chip_for, launch
-from hmops.kernels.triton.operands import dense_wide, list_on, rows_of
+from hmops.kernels.triton.operands import dense_wide, distinct, list_on, over_samples, rows_of, samples_of
 
 
 def _swiglu(target: Tensor, d_y: Tensor | None, x: Tensor, limit: float | None) -> None:
@@ -30,44 +29,61 @@ def swiglu_backward(d_y: Tensor, x: Tensor, limit: float | None, out: Any) -> No
         _swiglu(out.d_x, d_y, x, limit)
 
 
-def _move_rows(kernel: Any, tokens: Tensor, sorted_indices: Tensor, probs: Tensor | None, *args: Any) -> None:
-    chip, (count, width) = chip_for(tokens), tokens.shape
+def _move_rows(kernel: Any, tokens: Tensor, slots: int, *args: Any) -> None:
+    chip, (samples, count, width) = chip_for(tokens), tokens.shape
     launch(
-        kernel, (min(chip.vector_programs, count),), *args, list_on(tokens.device, sorted_indices),
-        None if probs is None else dense_wide(probs), count, len(sorted_indices) // count, width,
+        kernel, (min(chip.vector_programs, samples * count),), *args, samples, count, slots // count, width,
         COLUMNS=min(cover(width, 16), chip.vector_elements(40)),
     )  # fmt: skip
 
 
+def _follow_list(kernel: Any, tokens: Tensor, sorted_indices: Tensor, probs: Tensor | None, *args: Any) -> None:
+    lists = list_on(tokens.device, sorted_indices), None if probs is None else dense_wide(probs)
+    _move_rows(kernel, tokens, sorted_indices.shape[1], *args, *lists)
+
+
+def _argsort_as_floats(integers: Tensor) -> Tensor:
+    """A stable argsort of each row, exact for any integers.
+
+    Rounding to float32 keeps their order but makes ties above 2²⁴, which are broken by what the rounding left over.
+    """
+    keys = [integers.float()]
+    for _ in range(integers.element_size() // 4):
+        integers = integers - keys[-1].to(integers.dtype)
+        keys.append(integers.float())
+    order = keys.pop().argsort(dim=1, stable=True)
+    for key in reversed(keys):
+        order = order.gather(1, key.gather(1, order).argsort(dim=1, stable=True))
+    return order
+
+
 def moe_token_permute(tokens: Tensor, indices: Tensor, out: Any) -> None:
-    slot_of_row = indices.flatten().argsort(stable=True)
-    out.sorted_indices.scatter_(0, slot_of_row, torch.arange(len(slot_of_row), dtype=torch.int32, device=tokens.device))
-    _move_rows(device.scatter_rows, tokens, out.sorted_indices, None, out.permuted, None, *rows_of(tokens), None, 0)
+    experts = distinct(indices).flatten(1)
+    order = experts.argsort(dim=1, stable=True) if chip_for(tokens).sorts_integers else _argsort_as_floats(experts)
+    slot_of_row = order.expand_as(out.sorted_indices).contiguous()
+    _move_rows(device.permute_rows, tokens, order.shape[1], *out, *samples_of(tokens), slot_of_row)
 
 
 def moe_token_permute_backward(d_permuted: Tensor, sorted_indices: Tensor, out: Any) -> None:
     if out.d_tokens is not None:
-        _move_rows(device.gather_rows, out.d_tokens, sorted_indices, None, out.d_tokens, *rows_of(d_permuted))
+        _follow_list(device.gather_rows, out.d_tokens, sorted_indices, None, out.d_tokens, *samples_of(d_permuted))
 
 
 def moe_token_unpermute(permuted_tokens: Tensor, sorted_indices: Tensor, probs: Tensor | None, out: Any) -> None:
-    _move_rows(device.gather_rows, out.y, sorted_indices, probs, out.y, *rows_of(permuted_tokens))
+    _follow_list(device.gather_rows, out.y, sorted_indices, probs, out.y, *samples_of(permuted_tokens))
 
 
 def moe_token_unpermute_backward(
     d_y: Tensor, permuted_tokens: Tensor, sorted_indices: Tensor, probs: Tensor | None, out: Any
 ) -> None:
-    _move_rows(device.scatter_rows, d_y, sorted_indices, probs, *out, *rows_of(d_y), *rows_of(permuted_tokens))
+    _follow_list(device.scatter_rows, d_y, sorted_indices, probs, *out, *samples_of(d_y), *samples_of(permuted_tokens))
 
 
 KERNELS = {
-    run.__name__: Kernel(run)
-    for run in (
-        swiglu,
-        swiglu_backward,
-        moe_token_permute,
-        moe_token_permute_backward,
-        moe_token_unpermute,
-        moe_token_unpermute_backward,
-    )
+    "swiglu": Kernel(swiglu),
+    "swiglu_backward": Kernel(swiglu_backward),
+    "moe_token_permute": over_samples(moe_token_permute, "tokens", 2),
+    "moe_token_permute_backward": over_samples(moe_token_permute_backward, "sorted_indices", 1),
+    "moe_token_unpermute": over_samples(moe_token_unpermute, "sorted_indices", 1),
+    "moe_token_unpermute_backward": over_samples(moe_token_unpermute_backward, "sorted_indices", 1),
 }

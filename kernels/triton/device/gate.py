@@ -4,11 +4,10 @@
 import triton
 import triton.language as tl
 
-from .numerics import sigmoid
-from .tiles import load_tile, load_vector, load_wide, offset, positions, store_tile
+from .numerics import INFINITY, sigmoid
+from .tiles import kernel, load_tile, load_vector, load_wide, offset, positions, store_tile, token_tile
 
 EPSILON = tl.constexpr(1e-20)
-INFINITY = tl.constexpr(float("inf"))
 LARGEST = tl.constexpr(3.4028234663852886e38)
 
 
@@ -76,31 +75,34 @@ def _scatter(values, chosen, top_k, EXPERTS: tl.constexpr):
     return dense
 
 
-@triton.jit
+@kernel
 def route(
-    weights, indices, kept, logits, logits_stride, text_bias, vision_bias, image_mask, tokens, experts, top_k, scale,
+    weights, indices, kept, logits, logits_sample_stride, logits_stride, text_bias, vision_bias, image_mask,
+    samples, tokens, experts, top_k, scale,
     SCORING: tl.constexpr, NORMALIZE: tl.constexpr, ROWS: tl.constexpr, EXPERTS: tl.constexpr, SLOTS: tl.constexpr,
 ):  # fmt: skip
     real = positions(EXPERTS)[None, :] < tl.cast(experts, tl.float32)
     filled = positions(SLOTS)[None, :] < tl.cast(top_k, tl.float32)
-    for row in range(offset(tl.program_id(0), ROWS), tokens, tl.num_programs(0) * ROWS):
-        z = load_wide(logits, logits_stride, row, tokens, 0, experts, ROWS, EXPERTS)
+    for tile in range(tl.program_id(0), offset(samples, tl.cdiv(tokens, ROWS)), tl.num_programs(0)):
+        sample, token, row, stop = token_tile(tile, tokens, ROWS)
+        own_logits = logits + offset(sample, logits_sample_stride)
+        z = load_wide(own_logits, logits_stride, token, tokens, 0, experts, ROWS, EXPERTS)
         s, _ = _scores(z, real, SCORING)
-        bias = load_vector(text_bias, 0, experts, EXPERTS)[None, :]
+        bias = load_vector(text_bias + offset(sample, experts), 0, experts, EXPERTS)[None, :]
         if image_mask is not None:
-            is_image = load_vector(image_mask, row, tokens, ROWS)[:, None] != 0
-            bias = tl.where(is_image, load_vector(vision_bias, 0, experts, EXPERTS)[None, :], bias)
+            other = load_vector(vision_bias + offset(sample, experts), 0, experts, EXPERTS)[None, :]
+            bias = tl.where(load_vector(image_mask, row, stop, ROWS)[:, None] != 0, other, bias)
         if SCORING == "softmax":
             chosen, u = _top_k(s + bias, s, experts, top_k, SLOTS)
-            store_tile(kept, experts, row, tokens, 0, experts, z)
+            store_tile(kept, experts, row, stop, 0, experts, z)
         else:
             chosen, selected = _top_k(s + bias, z, experts, top_k, SLOTS)
-            store_tile(kept, top_k, row, tokens, 0, top_k, selected)
+            store_tile(kept, top_k, row, stop, 0, top_k, selected)
             u, _ = _scores(selected, filled, SCORING)
         if NORMALIZE:
             u = u / (_pick(u, filled) + EPSILON)
-        store_tile(weights, top_k, row, tokens, 0, top_k, u * scale)
-        store_tile(indices, top_k, row, tokens, 0, top_k, chosen.to(tl.int32))
+        store_tile(weights, top_k, row, stop, 0, top_k, u * scale)
+        store_tile(indices, top_k, row, stop, 0, top_k, chosen.to(tl.int32))
 
 
 @triton.jit
@@ -109,7 +111,7 @@ def _normalize_backward(d_w, u):
     return (d_w - tl.sum(d_w * (u / total), 1)[:, None]) / total  # total² would underflow
 
 
-@triton.jit
+@kernel
 def route_backward(
     d_z, d_weights, d_weights_stride, d_kept, d_logits, d_logits_stride, indices, kept, tokens, experts, top_k, scale,
     SCORING: tl.constexpr, NORMALIZE: tl.constexpr, ROWS: tl.constexpr, EXPERTS: tl.constexpr, SLOTS: tl.constexpr,

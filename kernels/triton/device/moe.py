@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from .numerics import sigmoid
-from .tiles import load_vector, load_wide, offset, store_tile, store_vector
+from .tiles import kernel, load_vector, load_wide, offset, store_tile, store_vector
 
 
 @triton.jit
@@ -14,27 +14,27 @@ def _clamp(gate, up, limit):
     return tl.where(gate > limit, limit, gate), tl.where(up > limit, limit, tl.where(up < -limit, -limit, up))
 
 
-@triton.jit
-def swiglu(out, d_y, d_y_stride, x, x_stride, rows, width, limit, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+@kernel
+def swiglu(out, d_y, d_y_stride, x, x_stride, tokens, width, limit, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
     """Writes y, or d_x if it is given d_y."""
     across = tl.cdiv(width, COLUMNS)
-    for tile in range(tl.program_id(0), offset(tl.cdiv(rows, ROWS), across), tl.num_programs(0)):
+    for tile in range(tl.program_id(0), offset(tl.cdiv(tokens, ROWS), across), tl.num_programs(0)):
         row, column = offset(tile // across, ROWS), tile % across * COLUMNS
-        raw_gate = load_wide(x, x_stride, row, rows, column, width, ROWS, COLUMNS)
-        raw_up = load_wide(x + width, x_stride, row, rows, column, width, ROWS, COLUMNS)
+        raw_gate = load_wide(x, x_stride, row, tokens, column, width, ROWS, COLUMNS)
+        raw_up = load_wide(x + width, x_stride, row, tokens, column, width, ROWS, COLUMNS)
         gate, up = raw_gate, raw_up
         if limit is not None:
             gate, up = _clamp(gate, up, limit)
         s, slope = sigmoid(gate)
         if d_y is None:
-            store_tile(out, width, row, rows, column, width, gate * s * up)
+            store_tile(out, width, row, tokens, column, width, gate * s * up)
         else:
-            seed = load_wide(d_y, d_y_stride, row, rows, column, width, ROWS, COLUMNS)
+            seed = load_wide(d_y, d_y_stride, row, tokens, column, width, ROWS, COLUMNS)
             d_gate, d_up = seed * up * (s + gate * slope), seed * (gate * s)
             if limit is not None:
                 d_gate, d_up = tl.where(raw_gate > limit, 0.0, d_gate), tl.where(tl.abs(raw_up) > limit, 0.0, d_up)
-            store_tile(out, offset(2, width), row, rows, column, width, d_gate)
-            store_tile(out + width, offset(2, width), row, rows, column, width, d_up)
+            store_tile(out, offset(2, width), row, tokens, column, width, d_gate)
+            store_tile(out + width, offset(2, width), row, tokens, column, width, d_up)
 
 
 @triton.jit
@@ -42,17 +42,38 @@ def _row_of(sorted_indices, slot, slots):
     return tl.minimum(tl.maximum(tl.load(sorted_indices + slot).to(tl.int64), 0), slots - 1)
 
 
-@triton.jit
-def gather_rows(y, permuted, permuted_stride, sorted_indices, probs, tokens, top_k, width, COLUMNS: tl.constexpr):
+@kernel
+def permute_rows(
+    permuted, sorted_indices, x, x_sample_stride, x_stride, slot_of_row, samples, tokens, top_k, width,
+    COLUMNS: tl.constexpr,
+):  # fmt: skip
+    """permuted[r] = x[slot_of_row[r] // K], and sorted_indices, the inverse of slot_of_row."""
+    slots = offset(tokens, top_k)
+    for row in range(tl.program_id(0), samples * slots, tl.num_programs(0)):
+        sample, slot = row // slots, _row_of(slot_of_row, row, slots)
+        store_vector(
+            sorted_indices + sample * slots, slot, slots, tl.full((1,), tl.cast(row % slots, tl.int32), tl.int32)
+        )
+        source = x + sample * x_sample_stride + slot // top_k * x_stride
+        for column in range(0, width, COLUMNS):
+            store_vector(permuted + offset(row, width), column, width, load_vector(source, column, width, COLUMNS))
+
+
+@kernel
+def gather_rows(
+    y, permuted, permuted_sample_stride, permuted_stride, sorted_indices, probs, samples, tokens, top_k, width,
+    COLUMNS: tl.constexpr,
+):  # fmt: skip
     """y[t] = Σₖ probs[t, k]·permuted[sorted_indices[t·K + k]]."""
     slots = offset(tokens, top_k)
-    for token in range(tl.program_id(0), tokens, tl.num_programs(0)):
+    for token in range(tl.program_id(0), offset(samples, tokens), tl.num_programs(0)):
+        rows = permuted + offset(token // tokens, permuted_sample_stride)
         for column in range(0, width, COLUMNS):
             total = tl.zeros((COLUMNS,), tl.float32)
             for k in range(top_k):
                 slot = offset(token, top_k) + k
                 part = load_vector(
-                    permuted + _row_of(sorted_indices, slot, slots) * permuted_stride, column, width, COLUMNS
+                    rows + _row_of(sorted_indices, slot, slots) * permuted_stride, column, width, COLUMNS
                 )
                 if probs is not None:
                     part *= tl.load(probs + slot)
@@ -60,25 +81,26 @@ def gather_rows(y, permuted, permuted_stride, sorted_indices, probs, tokens, top
             store_vector(y + offset(token, width), column, width, total)
 
 
-@triton.jit
+@kernel
 def scatter_rows(
-    out, d_probs, x, x_stride, permuted, permuted_stride, sorted_indices, probs, tokens, top_k, width,
+    out, d_probs, x, x_sample_stride, x_stride, permuted, permuted_sample_stride, permuted_stride,
+    sorted_indices, probs, samples, tokens, top_k, width,
     COLUMNS: tl.constexpr,
 ):  # fmt: skip
     """The transpose of `gather_rows`: out[sorted_indices[t·K + k]] = probs[t, k]·x[t], and the gradient of probs."""
     slots = offset(tokens, top_k)
-    for slot in range(tl.program_id(0), slots, tl.num_programs(0)):
-        row = _row_of(sorted_indices, slot, slots)
+    for slot in range(tl.program_id(0), samples * slots, tl.num_programs(0)):
+        sample, row = slot // slots, _row_of(sorted_indices, slot, slots)
+        source = x + sample * x_sample_stride + slot % slots // top_k * x_stride
         total = tl.zeros((1,), tl.float32)
         for column in range(0, width, COLUMNS):
-            part = load_vector(x + offset(slot // top_k, x_stride), column, width, COLUMNS)
+            part = load_vector(source, column, width, COLUMNS)
             if d_probs is not None:
-                total += tl.sum(
-                    (part * load_vector(permuted + row * permuted_stride, column, width, COLUMNS))[None, :], 1
-                )
+                gathered = permuted + sample * permuted_sample_stride + row * permuted_stride
+                total += tl.sum((part * load_vector(gathered, column, width, COLUMNS))[None, :], 1)
             if out is not None:
                 if probs is not None:
                     part *= tl.load(probs + slot)
-                store_vector(out + row * width, column, width, part)
+                store_vector(out + (sample * slots + row) * width, column, width, part)
         if d_probs is not None:
-            store_vector(d_probs, slot, slots, total)
+            store_vector(d_probs, slot, samples * slots, total)

@@ -4,7 +4,7 @@
 import triton
 import triton.language as tl
 
-from .tiles import load_box, offset, positions, store_box
+from .tiles import kernel, load_box, offset, positions, store_box
 
 ROW_SUM = tl.constexpr(1)
 COLUMN_SUM = tl.constexpr(0)
@@ -44,7 +44,7 @@ def _normalize_backward(d_m, m, guard, AXIS: tl.constexpr):
     return (d_m - tl.expand_dims(tl.sum(d_m * (m / total), AXIS), AXIS)) / total
 
 
-@triton.jit
+@kernel
 def sinkhorn(y, logits, logits_stride, tokens, n, iterations, eps, N: tl.constexpr, TOKENS: tl.constexpr):
     for token in range(offset(tl.program_id(0), TOKENS), tokens, tl.num_programs(0) * TOKENS):
         _, m, guard = _start(_load(logits, logits_stride, token, tokens, n, N, TOKENS), n, eps, N)
@@ -54,7 +54,7 @@ def sinkhorn(y, logits, logits_stride, tokens, n, iterations, eps, N: tl.constex
         _store(y, token, tokens, n, m, N, TOKENS)
 
 
-@triton.jit
+@kernel
 def sinkhorn_backward(
     d_logits, history, d_y, d_y_stride, logits, logits_stride, tokens, n, iterations, eps,
     N: tl.constexpr, TOKENS: tl.constexpr,

@@ -4,6 +4,11 @@
 import triton
 import triton.language as tl
 
+# Triton compiles afresh for an integer that is 1, or a multiple of 16, unless told not to. These change between steps.
+_COUNTS = ["samples", "tokens", "groups", "documents", "queries", "keys", "band", "band_rows"]
+_COUNTS += [f"{name}_pitch" for name in ("index_query", "index_key", "query", "key", "query_rope", "key_rope")]
+kernel = triton.jit(do_not_specialize=_COUNTS)
+
 
 @triton.jit
 def offset(index, stride):
@@ -79,6 +84,14 @@ def store_box(base, stride, row, rows, n, column, width, values):
         base, stride, row, rows, n, column, width, values.shape[0], values.shape[1], values.shape[2]
     )
     tl.store(pointers, values, inside)
+
+
+@triton.jit
+def token_tile(tile, tokens, ROWS: tl.constexpr):
+    """A tile's sample and first token. Then, among the rows of all samples, its first and the end of its sample's."""
+    each = tl.cdiv(tokens, ROWS)
+    sample, token = tile // each, offset(tile % each, ROWS)
+    return sample, token, offset(sample, tokens) + token, offset(sample + 1, tokens)
 
 
 @triton.jit

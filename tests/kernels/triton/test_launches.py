@@ -4,8 +4,8 @@ import json
 import os
 import subprocess
 import sys
+from collections import namedtuple
 from functools import partial
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -38,6 +38,32 @@ def test_the_cases_reach_every_kernel_with_no_host_sync():
     assert {kernel for case in odd for kernel in launched(case)} == library_kernels()
 
 
+@pytest.mark.parametrize("chip", ["Ascend910B2", "sm_90"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "gate-256-vision",
+        "gate-odd",
+        "experts-bias",
+        "experts-main-grad",
+        "mhc-4x4096",
+        "mhc-odd",
+        "dsa-largest",
+        "moe-odd",
+    ],
+)
+def test_no_token_count_compiles_a_new_kernel(name, chip):
+    def binaries(count):
+        case = cases.CASES[name]
+        axis = "rows" if "rows" in case.keywords else "tokens"
+        tokens = [2, count] if name.startswith("dsa") else count
+        return set(record(partial(case, **{axis: tokens}), torch.bfloat16, CHIPS[chip]))
+
+    usual = binaries(4096)
+    for count in (1, 2, 15, 16, 17, 100, 256, 1000, 4097, 9001):
+        assert binaries(count) == usual, count
+
+
 def test_every_primitive_has_a_kernel():
     primitives = hmops.core.primitive.registry.items()
     assert set(backend.kernels()) == {primitive.name for name, primitive in primitives if name.startswith("hmops::")}
@@ -46,7 +72,8 @@ def test_every_primitive_has_a_kernel():
 def run_unchecked(on, name, outputs, **call):
     """The kernel alone, as on an accelerator, writing between guards."""
     padded = {key: torch.full((3, *shape), 7.0, device=on.target.device) for key, shape in outputs.items()}
-    backend.kernels()[name].run(out=SimpleNamespace(**{key: full[1] for key, full in padded.items()}), **on.place(call))
+    out = namedtuple("Outputs", padded)(*(full[1] for full in padded.values()))
+    backend.kernels()[name].run(out=out, **on.place(call))
     assert all((full[::2] == 7).all() for full in padded.values())
     return [full[1].cpu() for full in padded.values()]
 
@@ -73,6 +100,18 @@ def test_bad_lengths_are_clamped(on):
     expected = [torch.empty(1, 1, 9), torch.empty(1, 1, 9)]
     dsa_chunked.dsa_dense_indexer_lse(out=expected, **call)
     torch.testing.assert_close(actual, expected)
+
+
+@each_target
+@pytest.mark.parametrize("integers", [torch.int32, torch.int64])
+def test_the_sort_is_exact_where_float32_is_not(on, integers):
+    info = torch.iinfo(integers)
+    centres = torch.tensor(
+        [info.min + 2, -(2**24), 0, 2**24, info.max // 3, info.max - 100, info.max - 2], dtype=integers
+    )
+    indices = (centres[:, None] + torch.tensor([2, -2, 1, 0, -1, 1], dtype=integers)).flatten()[torch.randperm(42)]
+    _, rows = on.forward(hmops.moe_token_permute, torch.ones(42, 1), indices[:, None])
+    assert rows.tolist() == indices.argsort(stable=True).argsort().tolist()
 
 
 @each_target

@@ -87,6 +87,11 @@ def test_indexer_gradients_in_smaller_tiles_than_the_scores(on):
         indexer_loss(on, 41, 50, 64, 4, query_lengths=[3, 41], key_lengths=[5, 50])
 
 
+def test_indexer_loss_in_oblong_tiles_like_a_gpus(on):
+    with shrunk(wide_depth=16, wide_area=8192):  # 32 × 16 scores, and heads in three or four parts
+        indexer_loss(on, 35, 37, 50, 33, query_lengths=[35], key_lengths=[37])
+
+
 def test_moe(on, tiny):
     def layer(tokens, probs, indices):
         permuted, order = hmops.moe_token_permute(tokens, indices)

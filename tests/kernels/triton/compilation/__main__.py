@@ -1,6 +1,7 @@
 """Compile every Triton kernel for the named chips, with the launch configurations that the library would choose."""
 
 import argparse
+import itertools
 import json
 import re
 import sys
@@ -9,22 +10,29 @@ from collections import defaultdict
 import torch
 
 from tests.kernels.triton.compilation.cases import CASES
-from tests.kernels.triton.compilation.check import CHIPS, compile_all, fault, library_kernels
-from tests.kernels.triton.compilation.record import record
+from tests.kernels.triton.compilation.check import CHIPS, compile_all, fault, idleness, library_kernels
+from tests.kernels.triton.compilation.record import describe, submissions
 
-COUNTS = ("retries", "scalar_loads", "scalar_loops", "crashes")
+COUNTS = ("retries", "scalar_loads", "scalar_loops", "crashes", "spilled", "slow_products")
+# bfloat16 comes first, so that a launch which it shares with another dtype is judged as its own.
+DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
+SUBSET = (
+    r" (gate-256-top8|experts-(4096x2048|bias|main-grad)|mhc-4x4096|dsa-128x192|moe-4096) (bfloat16|float32)|-odd bf"
+)
 
 
-def launches_for(chip, only):
-    """Each distinct launch, with the first label that leads to it."""
-    launches = {}
-    for name, case in CASES.items():
-        for dtype in ("bfloat16", "float16", "float32"):
-            for launch in record(case, getattr(torch, dtype), CHIPS[chip]):
-                label = f"{json.loads(launch)['kernel']} {name} {dtype}"
-                if re.search(only, label):
-                    launches.setdefault(launch, label)
-    return launches
+def survey(chip, only):
+    """Each distinct launch with the first label that leads to it, and the faults of the grids."""
+    launches, faults = {}, {}
+    for dtype, name in itertools.product(DTYPES, CASES):
+        for submission in submissions(CASES[name], DTYPES[dtype], CHIPS[chip]):
+            launch = describe(submission.kernel, submission.arguments)
+            label = f"{json.loads(launch)['kernel']} {name} {dtype}"
+            if re.search(only, label):
+                launches.setdefault(launch, label)
+                if reason := idleness(submission, chip):
+                    faults[label] = f"{label}: {reason}"
+    return launches, list(faults.values())
 
 
 def figures(report):
@@ -43,12 +51,14 @@ def print_table(chip, rows):
 
 
 def check(chip, arguments):
-    launches = launches_for(chip, arguments.only)
-    rows, faults = defaultdict(list), [] if launches else [f"nothing matches {arguments.only!r}"]
+    launches, faults = survey(chip, arguments.only or (SUBSET if arguments.subset else ""))
+    if not launches:
+        faults.append(f"nothing matches {arguments.only!r}")
+    rows = defaultdict(list)
     for launch, report in compile_all(launches, chip, arguments.jobs).items():
         label = launches[launch]
         rows[label if arguments.each else label.split()[0]].append(report)
-        if reason := fault(report, chip):
+        if reason := fault(report, chip, DTYPES[label.split()[2]]):
             tiles = {name: value for name, value in json.loads(launch)["constants"].items() if name.isupper()}
             faults.append(f"{label} {tiles}: {reason}")
     if not arguments.only:
@@ -63,6 +73,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("chips", nargs="+", choices=CHIPS)
     parser.add_argument("--only", default="", help="a regular expression to find in 'module.kernel case dtype'")
+    parser.add_argument("--subset", action="store_true", help="a few cases that reach every kernel")
     parser.add_argument("--each", action="store_true", help="a row for each case and dtype, not one for each kernel")
     parser.add_argument("--jobs", type=int, default=1)
     arguments = parser.parse_args()

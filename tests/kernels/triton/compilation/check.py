@@ -2,10 +2,13 @@
 
 import ast
 import json
+import math
 import os
 import subprocess
 import sys
 from pathlib import Path
+
+import torch
 
 from hmops.kernels.triton import chips
 
@@ -14,10 +17,10 @@ ASCEND_PYTHON = ROOT / os.environ.get("ASCEND_VENV", ".venv-ascend") / "bin" / "
 CACHE = ROOT / "build" / "triton"
 # Shared memory for one program. sm_86 has the least of any GPU that the backend accepts.
 SHARED_BYTES = {"sm_90": 232448, "sm_86": 101376}
+LARGE = 2**20  # elements
 CHIPS = {
     "Ascend910B2": chips.ascend(24),
     "Ascend910_9391": chips.ascend(24),
-    "Ascend950PR_9599": chips.ascend(32),
     "sm_90": chips.gpu(132, SHARED_BYTES["sm_90"]),
     "sm_86": chips.gpu(84, SHARED_BYTES["sm_86"]),
 }
@@ -34,17 +37,29 @@ def compile_all(launches, chip, jobs=1):
     return dict(zip(launches, map(json.loads, output.splitlines()), strict=True))
 
 
-def fault(report, chip):
-    """Why a report fails the check, or None."""
+def fault(report, chip, dtype=None):
+    """Why a report fails the check, or None. `dtype` is that of the case's activations."""
     if "error" in report:
         return report["error"]
     if report.get("retries"):
         return f"overflowed, and was retried {report['retries']} times without double buffering"
     if report.get("scalar_loops"):
         return f"steps through a tile with {report['scalar_loops']} scalar loads or stores"
+    if dtype == torch.bfloat16 and report["slow_products"]:
+        where = "with no tensor-core instruction" if chip in SHARED_BYTES else "in float32"
+        return f"has {report['slow_products']} products {where}"
+    if report.get("spilled"):
+        return f"spills {report['spilled']} bytes of registers in each thread"
     if report["peak"].get("shared", 0) > SHARED_BYTES.get(chip, 0):
         return f"needs {report['peak']['shared']} bytes of shared memory"
     return None
+
+
+def idleness(submission, chip):
+    """Why a launch over a large tensor leaves more than a tenth of the chip's cores idle, or None."""
+    largest = max(value.numel() for value in submission.arguments.values() if isinstance(value, torch.Tensor))
+    programs, cores = math.prod(submission.grid), CHIPS[chip].cores
+    return f"has {programs} programs for {cores} cores" if largest >= LARGE and programs < 0.9 * cores else None
 
 
 def library_kernels():

@@ -1,6 +1,7 @@
 """Launches as plain data, from running the real ops and the real launch code on meta tensors."""
 
 import json
+from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
@@ -25,24 +26,35 @@ class _RunKernels(TorchDispatchMode):
     """Meta tensors would otherwise stop at the shape rules."""
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if op.namespace != "hmops":
+        if op.name() not in registry:
             return op(*args, **(kwargs or {}))
-        return unwrap(Plan(registry[op.name()], args, "triton", 0).run(args))
+        return unwrap(Plan(registry[op.name()], args, "triton", (kwargs or {}).get("batch_dims", 0)).run(args))
+
+
+class Submission(NamedTuple):
+    kernel: Any
+    grid: tuple[int, ...]
+    arguments: dict[str, Any]
+
+
+def _unspecialised(kernel):
+    is_interpreted = hasattr(kernel, "rewrite")
+    return (kernel.kwargs["do_not_specialize"] if is_interpreted else kernel.do_not_specialize) or ()
 
 
 def describe(kernel, arguments):
     """All that triton specialises a kernel on, as a string that is equal for launches which share a binary."""
     signature, constants, aligned = {}, {}, []
     for name in kernel.arg_names:
-        value = arguments[name]
-        if name.isupper() or value is None or (isinstance(value, int) and value == 1):
+        value, specialises = arguments[name], name not in _unspecialised(kernel)
+        if name.isupper() or value is None or (specialises and isinstance(value, int) and value == 1):
             constants[name] = value
         elif isinstance(value, float):
             signature[name] = "fp32"
         else:
             is_tensor = isinstance(value, torch.Tensor)
             signature[name] = _POINTERS[value.dtype] if is_tensor else "i32" if value < 2**31 else "i64"
-            if (value.storage_offset() * value.element_size() if is_tensor else value) % 16 == 0:
+            if specialises and (value.storage_offset() * value.element_size() if is_tensor else value) % 16 == 0:
                 aligned.append(name)
     name = f"{kernel.fn.__module__.rpartition('.')[2]}.{kernel.fn.__name__}"
     options = {name: value for name, value in arguments.items() if name not in kernel.arg_names}
@@ -50,15 +62,15 @@ def describe(kernel, arguments):
     return json.dumps(launch)
 
 
-def record(case, dtype, chip):
-    """The launches of one case's forward and backward."""
-    launches = []
+def submissions(case, dtype, chip):
+    """What one case's forward and backward hand to triton."""
+    found = []
 
     def new(*shape, dtype=dtype):
         return torch.empty(shape, dtype=dtype, device="meta", requires_grad=dtype.is_floating_point)
 
     def submit(kernel, grid, device, arguments):
-        launches.append(describe(kernel, arguments))
+        found.append(Submission(kernel, grid, arguments))
 
     with (
         mock.patch.object(backend, "unavailable", return_value=None),
@@ -69,4 +81,9 @@ def record(case, dtype, chip):
     ):
         outputs = [output for output in case(new) if output.requires_grad]
         torch.autograd.backward(outputs, [torch.empty_like(output) for output in outputs])
-    return launches
+    return found
+
+
+def record(case, dtype, chip):
+    """The launches of one case, each as `describe` gives it."""
+    return [describe(kernel, arguments) for kernel, _, arguments in submissions(case, dtype, chip)]

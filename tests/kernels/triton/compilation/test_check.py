@@ -1,54 +1,92 @@
-"""The check fails when it should."""
+"""The check fails when it should. `make cuda` runs the tests that have cuda in their name."""
 
 import json
 from dataclasses import replace
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
 
 pytest.importorskip("triton")
 
+from hmops.kernels.triton import gate
+from hmops.kernels.triton.chips import Chip
 from tests.kernels.triton.compilation import cases
-from tests.kernels.triton.compilation.check import ASCEND_PYTHON, CHIPS, compile_all, fault, library_kernels
-from tests.kernels.triton.compilation.record import record
+from tests.kernels.triton.compilation.check import ASCEND_PYTHON, CHIPS, compile_all, fault, idleness, library_kernels
+from tests.kernels.triton.compilation.record import record, submissions
 
-CHIP = "Ascend910B2"
+ASCEND, CUDA = "Ascend910B2", "sm_90"
 ROUTE = partial(cases.gate, tokens=4096, hidden=None, experts=256, top_k=8)
+GATE = partial(cases.gate, tokens=4096, hidden=7168, experts=256, top_k=8)
 needs_compiler = pytest.mark.skipif(not ASCEND_PYTHON.exists(), reason="`make ascend` installs the Ascend compiler")
 
 
-def fault_of(launch):
-    return fault(compile_all([launch], CHIP)[launch], CHIP)
+def faults_of(chip, *launches, dtype=torch.bfloat16):
+    reports = compile_all(dict.fromkeys(launches), chip)
+    return [fault(reports[launch], chip, dtype) for launch in launches]
+
+
+def planted(name, pointers, **constants):
+    signature = dict(zip(("target", "source", "indices"), pointers, strict=False))
+    launch = {"kernel": f"faulty.{name}", "signature": signature, "constants": {"COUNT": 64, **constants}}
+    return json.dumps(launch | {"aligned": [], "options": {}})
 
 
 @needs_compiler
-def test_an_oversized_tile_fails():
-    chip = CHIPS[CHIP]
-    assert fault_of(record(ROUTE, torch.float32, chip)[0]) is None
+def test_ascend_refuses_an_oversized_tile():
+    chip = CHIPS[ASCEND]
     boastful = replace(chip, vector_bytes=16 * chip.vector_bytes)
-    assert "ub overflow" in fault_of(record(ROUTE, torch.float32, boastful)[0])
+    sound, oversized = faults_of(ASCEND, *(record(ROUTE, torch.float32, each)[0] for each in (chip, boastful)))
+    assert sound is None
+    assert "ub overflow" in oversized
 
 
 @needs_compiler
-def test_a_tile_that_fits_only_without_double_buffering_fails():
-    chip = CHIPS[CHIP]
+def test_ascend_refuses_a_tile_that_fits_only_without_double_buffering():
+    chip = CHIPS[ASCEND]
     boastful = replace(chip, operand_bytes=2 * chip.operand_bytes)
     launch = record(cases.CASES["experts-4096x2048"], torch.float32, boastful)[0]
-    assert "retried" in fault_of(launch)
+    assert "retried" in faults_of(ASCEND, launch, dtype=torch.float32)[0]
 
 
 @needs_compiler
-def test_a_gather_by_index_fails():
-    signature = {"target": "*fp32", "source": "*fp32", "indices": "*i32"}
-    launch = {
-        "kernel": "faulty.gather",
-        "signature": signature,
-        "constants": {"COUNT": 64},
-        "aligned": [],
-        "options": {},
-    }
-    assert "steps through a tile" in fault_of(json.dumps(launch))
+def test_ascend_refuses_a_gather_of_elements_but_not_of_rows():
+    indexed = partial(planted, pointers=("*fp32", "*fp32", "*i32"))
+    rows, columns = (indexed("gather_rows", TRANSPOSED=transposed) for transposed in (False, True))
+    of_rows, *of_elements = faults_of(ASCEND, rows, columns, indexed("gather"), indexed("scatter"))
+    assert of_rows is None
+    assert all("steps through a tile" in reason for reason in of_elements)
+
+
+@pytest.mark.parametrize(
+    ("chip", "complaint"),
+    [pytest.param(ASCEND, "in float32", marks=needs_compiler), (CUDA, "with no tensor-core instruction")],
+    ids=["ascend", "cuda"],
+)
+def test_a_widened_product_is_refused(chip, complaint):
+    with mock.patch.object(gate, "terms_of", lambda matrix, activations: matrix.unsqueeze(1)):
+        d_weight = record(GATE, torch.bfloat16, CHIPS[chip])[-1]
+    narrow, mixed = (planted("two_products", ("*fp32", "*bf16"), SECOND=second) for second in ("narrow", "wide"))
+    assert faults_of(chip, narrow, mixed, d_weight) == [None, *[f"has 1 products {complaint}"] * 2]
+
+
+def test_cuda_refuses_a_spill():
+    chip = CHIPS[CUDA]
+    boastful = replace(chip, accumulator_bytes=4 * chip.accumulator_bytes)
+    sound, oversized = faults_of(CUDA, *(record(GATE, torch.bfloat16, each)[0] for each in (chip, boastful)))
+    assert sound is None
+    assert "spills" in oversized
+
+
+def test_cuda_refuses_a_launch_that_leaves_cores_idle():
+    def idle():
+        found = submissions(cases.CASES["mhc-4x4096"], torch.bfloat16, CHIPS[CUDA])
+        return {reason for submission in found if (reason := idleness(submission, CUDA))}
+
+    assert not idle()
+    with mock.patch.object(Chip, "parts_to_fill", return_value=1):
+        assert idle() == {"has 32 programs for 132 cores", "has 64 programs for 132 cores"}
 
 
 def test_kernels_are_told_from_their_helpers():

@@ -27,8 +27,6 @@ from triton.compiler.compiler import ASTSource, make_backend
 SCRIPT = Path(__file__).resolve()
 # The flags that triton-ascend passes.
 A2_FEATURES = ["auto-multi-buffer", "auto-bind-sub-block", "hfusion-compile", "hivm-compile", "triton-kernel-compile"]
-# The A5 compiler writes no memory plan, and outside tuning mode takes the missing hivmc for an overflow and retries.
-A5_FEATURES = ["hfusion-compile", "triton-kernel-compile", "print-memory-allocated-size", "tuning-mode"]
 
 
 def load_kernel(name):
@@ -45,8 +43,7 @@ def to_linalg(kernel, launch, chip):
 
     target = GPUTarget("npu", chip, 0)
     backend = make_backend(target)
-    a5 = {"compile_on_910_95": True, "enable_select_analysis": True} if "950" in chip else {}
-    options = backend.parse_options(launch["options"] | a5)
+    options = backend.parse_options(launch["options"])
     context = ir.context()
     ir.load_dialects(context)
     backend.load_dialects(context)
@@ -59,7 +56,13 @@ def to_linalg(kernel, launch, chip):
 
 
 def scalar_accesses(hivm):
-    """All scalar loads, and the loads and stores that step through a tile: by a subscript that is not a constant."""
+    """All scalar loads, and the loads and stores that step through a tile: by a subscript that is not a constant.
+
+    An innermost loop may read one index for each whole row that it moves.
+    """
+    for loop in re.finditer(r"^( +)scf\.for .*\n(?:\1 (?!.*scf\.for).*\n)*\1}", hivm, re.MULTILINE):
+        if re.search(r"reinterpret_cast .* sizes: \[1, (?!1\]).*<gm>", loop[0]):
+            hivm = hivm.replace(loop[0], re.sub(r"\[.*\] {DiscreteMemAccess}", "[%c0]", loop[0]))
     accesses = re.findall(r"memref\.(load|store) [^\[\n]*\[([^\]]*)\].*? : memref<((?:[\d?]+x)*)", hivm)
     stepping = [at for _, at, shape in accesses if shape.replace("1x", "") and re.search(r"%(?!c\d)", at)]
     return sum(kind == "load" for kind, *_ in accesses), len(stepping)
@@ -73,9 +76,8 @@ def limit_time():
 def plan_memory(linalg, chip, options):
     import ascendnpuir
 
-    is_a5 = "950" in chip
-    compiler = Path(ascendnpuir.__file__).parent / "bin" / ("bishengir-compile-a5" if is_a5 else "bishengir-compile")
-    flags = [f"--enable-{feature}=true" for feature in (A5_FEATURES if is_a5 else A2_FEATURES)]
+    compiler = Path(ascendnpuir.__file__).parent / "bin" / "bishengir-compile"
+    flags = [f"--enable-{feature}=true" for feature in A2_FEATURES]
     flags += [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
     flags += [f"--target={chip}", "--mlir-disable-threading", "--enable-memory-display", "--save-temps=t"]
     with tempfile.TemporaryDirectory() as name:
@@ -91,15 +93,16 @@ def plan_memory(linalg, chip, options):
         errors = [error for error in re.findall(r"error: (.*)", log) if "External hivmc" not in error]
         if errors or not hivm.exists():
             return {"error": "; ".join(dict.fromkeys(errors)) or f"the compiler ended with status {run.returncode}"}
-        sizes = [int(bits) // 8 for bits in re.findall(r"Allocated UB size = (\d+) bits", log)]
-        peak = {"ub": max(sizes)} if sizes else {}
+        peak = {}
         for plan in folder.glob("memory_info*.json"):
             for record in json.loads(plan.read_text())["Record"]:
                 for buffer in record["memory_info_array"]:  # offsets are in bytes, and the extent in bits
                     space = re.search(r"address_space<(\w+)>", buffer["buffer"]).group(1)
                     peak[space] = max(peak.get(space, 0), max(buffer["offset"]) + buffer["extent"] // 8)
         loads, loops = scalar_accesses(hivm.read_text())
-        return {"peak": peak, "retries": log.count("[NOTE]"), "scalar_loads": loads, "scalar_loops": loops}
+        slow = len(re.findall(r"linalg\.matmul .*ins\(.*xf32>\) outs", linalg))
+        counts = {"retries": log.count("[NOTE]"), "scalar_loads": loads, "scalar_loops": loops, "slow_products": slow}
+        return {"peak": peak, **counts}
 
 
 def compile_for_ascend(kernel, launch, chip, cache):
@@ -124,6 +127,13 @@ def compile_for_ascend(kernel, launch, chip, cache):
     return report
 
 
+def scalar_products(stages):
+    """The products that got no tensor-core instruction. Each is judged alone, since a kernel may have both kinds."""
+    products = re.findall(r"= (?:tt\.dot|ttng\.warp_group_dot) .*-> tensor<.*, #(\w+)>", stages["ttgir"])
+    has_instruction = re.search(r"\b(mma\.sync|wgmma\.mma_async)\b", stages["ptx"])
+    return sum(not (has_instruction and layout.startswith("mma")) for layout in products)
+
+
 def compile_for_cuda(kernel, launch, chip):
     """All the way to a binary, with the ptxas in triton's wheel. Triton keeps its own cache."""
     signature = {name: launch["signature"].get(name, "constexpr") for name in kernel.arg_names}
@@ -136,7 +146,9 @@ def compile_for_cuda(kernel, launch, chip):
         binary.write(compiled.asm["cubin"])
         binary.flush()
         usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", binary.name], text=True)
-    return {"peak": {"shared": compiled.metadata.shared, "spilled": int(re.search(r"STACK:(\d+)", usage).group(1))}}
+    registers, spilled = (int(re.search(rf"{name}:(\d+)", usage).group(1)) for name in ("REG", "STACK"))
+    peak = {"shared": compiled.metadata.shared, "registers": registers}
+    return {"peak": peak, "spilled": spilled, "slow_products": scalar_products(compiled.asm)}
 
 
 def attempt(launch, chip, cache):
