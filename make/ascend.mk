@@ -1,9 +1,9 @@
 # Compile every Triton kernel, with no accelerator. ONLY is a regular expression to find in "module.kernel case dtype".
-# SUBSET=1 compiles a few cases that reach every kernel, for one Ascend chip.
+# QUICK=1 compiles only the first case that reaches each kernel, for one Ascend chip.
 ASCEND_VENV ?= .venv-ascend
-ASCEND_CHIPS ?= Ascend910B2 $(if $(SUBSET),,Ascend910_9391)
+ASCEND_CHIPS ?= Ascend910B2 $(if $(QUICK),,Ascend910_9391)
 CUDA_CHIPS ?= sm_90
-COMPILE_KERNELS = $(BIN)/python -m tests.kernels.triton.compilation --jobs=$(JOBS) --only='$(ONLY)' $(if $(SUBSET),--subset)
+COMPILE_KERNELS = $(BIN)/python -m tests.kernels.triton.compilation --jobs=$(JOBS) --only='$(ONLY)' $(if $(QUICK),--quick)
 export ASCEND_VENV
 
 .PHONY: ascend cuda

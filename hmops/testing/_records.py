@@ -23,7 +23,7 @@ class Draw:
         return values.to(wide_dtype(self.dtype) if wide else self.dtype).to(self.device)
 
     def integers(self, high: int, *shape: int) -> Tensor:
-        return torch.randint(high, shape, generator=self.generator, device=self._source).to(self.device)
+        return torch.randint(max(high, 1), shape, generator=self.generator, device=self._source).to(self.device)
 
     def permutation(self, count: int) -> Tensor:
         return torch.randperm(count, generator=self.generator, device=self._source).int().to(self.device)

@@ -2,7 +2,7 @@
 
 import functools
 
-from hmops.kernels.cann import dsa, grouped_matmul, mhc, moe
+from hmops.families import kernels_of
 from hmops.kernels.cann.vendor import unavailable
 from hmops.kernels.interface import Kernel
 
@@ -11,4 +11,4 @@ __all__ = ["kernels", "unavailable"]
 
 @functools.cache
 def kernels() -> dict[str, Kernel]:
-    return grouped_matmul.KERNELS | mhc.KERNELS | dsa.KERNELS | moe.KERNELS
+    return kernels_of("cann")

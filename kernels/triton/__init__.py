@@ -9,6 +9,7 @@ import os
 
 import torch
 
+from hmops.families import kernels_of
 from hmops.kernels.interface import Kernel
 
 __all__ = ["kernels", "unavailable"]
@@ -41,7 +42,6 @@ def _import_failure() -> str | None:
 
 @functools.cache
 def kernels() -> dict[str, Kernel]:
-    from hmops.kernels.triton import dsa, gate, grouped_matmul, launch, mhc, moe
+    from hmops.kernels.triton.launch import guarded
 
-    families = gate, grouped_matmul, mhc, dsa, moe
-    return {name: launch.guarded(kernel) for family in families for name, kernel in family.KERNELS.items()}
+    return {name: guarded(kernel) for name, kernel in kernels_of("triton").items()}

@@ -1,5 +1,6 @@
 """Example calls of the indexer loss, for `hmops check`, the compile checks and the shared suites."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -93,4 +94,9 @@ VENDOR = (
     lse("dsa_dense_indexer_lse-8x128", VENDOR_HEADS, uneven=True),
     packed("dsa_dense_indexer_kl_loss-32x128", VENDOR_HEADS, uneven=True, given=True),
     padded("dsa_dense_indexer_kl_loss-32x128-bsnd", VENDOR_HEADS, given=True),
+)
+MODEL = (
+    packed("dsa_dense_indexer_kl_loss-128x192", Heads((64, 128), (128, 128), 128, 64)),
+    replace(padded("dsa_dense_indexer_kl_loss-gqa-eval", Heads((32, 64), (32, 128), 8, 0)), differentiable=0),
+    padded("dsa_dense_indexer_kl_loss-largest", Heads((4, 256), (16, 512), 1, 64)),
 )

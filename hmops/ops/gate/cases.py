@@ -1,5 +1,6 @@
 """Example calls of the gate, for `hmops check`, the compile checks and the shared suites."""
 
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
@@ -24,6 +25,11 @@ def gate(name: str, width: int | None, experts: int, top_k: int, vision: bool = 
     return Record(name, call, operands, 1 if width is None else 2)
 
 
+def weights_only(record: Record) -> Record:
+    """As a model calls it: the logits get no cotangent."""
+    return replace(record, call=lambda *tensors: record.call(*tensors)[1:])
+
+
 ODD = (
     gate("mega_gate", 12, 10, 3, vision=True),
     gate("mega_gate_route", None, 11, 4),
@@ -31,3 +37,11 @@ ODD = (
     gate("mega_gate_route-softmax", None, 11, 2, scoring_func="softmax"),
 )
 VENDOR = (gate("mega_gate_route-256-experts", None, 256, 6),)
+MODEL = (
+    *(weights_only(gate(f"mega_gate-{e}-top{k}", 7168, e, k)) for e in (256, 384) for k in (8, 6, 1)),
+    gate("mega_gate-256-vision", 4096, 256, 6, vision=True),
+    gate("mega_gate_route-256-sigmoid", None, 256, 8, vision=True, scoring_func="sigmoid"),
+    gate("mega_gate_route-64-softmax", None, 64, 8, scoring_func="softmax"),
+    gate("mega_gate_route-32-softmax", None, 32, 2, vision=True, scoring_func="softmax"),
+    gate("mega_gate_route-largest", None, 2048, 512, vision=True),
+)

@@ -1,5 +1,7 @@
 """Example calls of the grouped matmul, for `hmops check`, the compile checks and the shared suites."""
 
+from dataclasses import replace
+
 from torch import Tensor
 
 import hmops
@@ -18,6 +20,15 @@ def experts(name: str, groups: int, depth: int, columns: int, bias: bool = False
         return (hmops.grouped_matmul(x, weight, others[0] if bias else None, others[-1]),)
 
     return Record(name, call, operands, 2 + bias, follows_autocast=True)
+
+
+def with_int32_sizes(record: Record) -> Record:
+    """The other kind of list, in the other dtype, for a record with a bias."""
+
+    def call(x: Tensor, weight: Tensor, bias: Tensor, ends: Tensor) -> tuple[Tensor]:
+        return (hmops.grouped_matmul(x, weight, bias, ends.diff(prepend=ends.new_zeros(1)).int(), 0, 1),)
+
+    return replace(record, call=call)
 
 
 def into_main_grad(name: str, groups: int, rows: int, columns: int) -> Record:
@@ -47,4 +58,10 @@ ODD = (
 VENDOR = (
     experts("grouped_matmul-transposed", 4, 256, 128, transposed=True),
     into_main_grad("grouped_matmul-main_grad", 4, 64, 32),
+)
+MODEL = (
+    experts("grouped_matmul-4096x2048", 32, 4096, 2048),
+    experts("grouped_matmul-4096x2048-transposed", 32, 4096, 2048, transposed=True),
+    with_int32_sizes(experts("grouped_matmul-4096x2048-bias", 32, 4096, 2048, bias=True)),
+    into_main_grad("grouped_matmul-4096x2048-main_grad", 32, 2048, 4096),
 )

@@ -62,3 +62,11 @@ VENDOR = (
     post("mhc_post-4x256", 4, 256),
     Record("sinkhorn-vanishing-column", lambda logits: (hmops.sinkhorn(logits),), _vanishing_column, 1),
 )
+MODEL = (
+    *(
+        build(f"mhc_{build.__name__}-{n}x{width}", n, width)
+        for n, width in [(4, 4096), (4, 7168), (2, 4096), (6, 128), (16, 4096)]
+        for build in (pre, post, head)
+    ),
+    Record("sinkhorn-4x4", lambda logits: (hmops.sinkhorn(logits),), lambda draw, tokens: (draw(tokens, 4, 4),), 1),
+)

@@ -43,3 +43,8 @@ ODD = (
     ),
 )
 VENDOR = swiglu("swiglu-no-limit", 256, None), swiglu("swiglu-limit-10", 256, 10.0, scale=8)
+MODEL = (
+    permute("moe_token_permute-4096", 4096, 8),
+    unpermute("moe_token_unpermute-2048", 2048, 8),
+    swiglu("swiglu-4096", 4096, 10.0),
+)

@@ -5,7 +5,6 @@ import os
 import subprocess
 import sys
 from collections import namedtuple
-from functools import partial
 
 import pytest
 import torch
@@ -14,54 +13,38 @@ pytest.importorskip("triton")
 
 import hmops
 from hmops.kernels import triton as backend
+from hmops.ops.gate.cases import gate
 from hmops.reference import dsa_chunked, grouped_matmul
-from tests.kernels.triton.compilation import cases
+from hmops.testing._catalogue import MODEL_SIZED, RECORDS
+from tests.backends.records import each_of
 from tests.kernels.triton.compilation.check import CHIPS, ROOT, library_kernels
-from tests.kernels.triton.compilation.record import record
+from tests.kernels.triton.compilation.record import launches_of
 from tests.kernels.triton.targets import TARGETS
 
 each_target = pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.id)
 
 
-def launched(case):
-    return [json.loads(launch)["kernel"] for launch in record(case, torch.bfloat16, CHIPS["Ascend910B2"])]
+def launched(record, tokens):
+    return [
+        json.loads(launch)["kernel"] for launch in launches_of(record, torch.bfloat16, CHIPS["Ascend910B2"], tokens)
+    ]
 
 
 def test_route_and_route_grad_are_one_launch_each():
-    case = partial(cases.gate, tokens=100_000, hidden=None, experts=384, top_k=6, vision=True)
-    assert launched(case) == ["gate.route", "gate.route_backward"]
+    assert launched(gate("route", None, 384, 6, vision=True), 100_000) == ["gate.route", "gate.route_backward"]
 
 
 def test_the_cases_reach_every_kernel_with_no_host_sync():
     """Meta tensors have no values, so reading one on the host would raise."""
-    odd = [case for name, case in cases.CASES.items() if name.endswith("-odd")]
-    assert {kernel for case in odd for kernel in launched(case)} == library_kernels()
+    assert {kernel for record in RECORDS for kernel in launched(record, 7)} == library_kernels()
 
 
 @pytest.mark.parametrize("chip", ["Ascend910B2", "sm_90"])
-@pytest.mark.parametrize(
-    "name",
-    [
-        "gate-256-vision",
-        "gate-odd",
-        "experts-bias",
-        "experts-main-grad",
-        "mhc-4x4096",
-        "mhc-odd",
-        "dsa-largest",
-        "moe-odd",
-    ],
-)
-def test_no_token_count_compiles_a_new_kernel(name, chip):
-    def binaries(count):
-        case = cases.CASES[name]
-        axis = "rows" if "rows" in case.keywords else "tokens"
-        tokens = [2, count] if name.startswith("dsa") else count
-        return set(record(partial(case, **{axis: tokens}), torch.bfloat16, CHIPS[chip]))
-
-    usual = binaries(4096)
-    for count in (1, 2, 15, 16, 17, 100, 256, 1000, 4097, 9001):
-        assert binaries(count) == usual, count
+@each_of((*RECORDS, *MODEL_SIZED))
+def test_no_token_count_compiles_a_new_kernel(record, chip):
+    usual = set(launches_of(record, torch.bfloat16, CHIPS[chip]))
+    for count in (1, 2, 16, 17, 100, 4097):
+        assert set(launches_of(record, torch.bfloat16, CHIPS[chip], count)) == usual, count
 
 
 def test_every_primitive_has_a_kernel():

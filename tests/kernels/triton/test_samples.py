@@ -21,13 +21,13 @@ def mapped_args(record, axes, samples, dtype):
     return [values[0] if axis is None else torch.stack(values) for values, axis in zip(each, axes, strict=True)]
 
 
+def like(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype, device="meta", requires_grad=dtype.is_floating_point)
+
+
 def launches(function, args):
     """Of its forward and backward."""
-
-    def case(new):
-        return function(*(new(*arg.shape, dtype=arg.dtype) for arg in args))
-
-    return submissions(case, torch.bfloat16, CHIPS["Ascend910B2"])
+    return submissions(function, [like(*arg.shape, dtype=arg.dtype) for arg in args], CHIPS["Ascend910B2"])
 
 
 @each_of(RECORDS)
@@ -102,11 +102,9 @@ def test_large_operands_that_the_samples_share_are_not_copied_for_each():
             hmops.dsa_dense_indexer_kl_loss(*student, teacher, teacher, None, None, None, scale=1.0, **lengths),
         )
 
-    def case(new):
-        shared = new(64, 2**13).detach(), new(2, 2**13, 32, dtype=torch.bfloat16).detach()
-        mapped = new(9, 16), new(9, 2, dtype=torch.int64), new(9, 64, dtype=torch.int32), new(9, 64)
-        return vmap(calls, (None, None, 0, 0, 0, 0))(*shared, *(tensor.detach() for tensor in mapped))
-
-    for kernel, _, arguments in submissions(case, torch.bfloat16, CHIPS["Ascend910B2"]):
+    args = like(64, 2**13), like(2, 2**13, 32), like(9, 16), like(9, 2, dtype=torch.int64)
+    args += like(9, 64, dtype=torch.int32), like(9, 64)
+    mapped = vmap(calls, (None, None, 0, 0, 0, 0))
+    for kernel, _, arguments in submissions(mapped, [arg.detach() for arg in args], CHIPS["Ascend910B2"]):
         for name in {"a", "b", "x", "permuted", "query", "key"} & arguments.keys():
             assert arguments[name].untyped_storage().nbytes() <= 2**20, (kernel.fn.__name__, name)

@@ -9,30 +9,39 @@ from collections import defaultdict
 
 import torch
 
-from tests.kernels.triton.compilation.cases import CASES
+from hmops.kernels.triton.chips import USUAL_TOKENS
+from hmops.testing._catalogue import MODEL_SIZED, RECORDS
 from tests.kernels.triton.compilation.check import CHIPS, compile_all, fault, idleness, library_kernels
-from tests.kernels.triton.compilation.record import describe, submissions
+from tests.kernels.triton.compilation.record import describe, submissions_of
 
 COUNTS = ("retries", "scalar_loads", "scalar_loops", "crashes", "spilled", "slow_products")
 # bfloat16 comes first, so that a launch which it shares with another dtype is judged as its own.
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
-SUBSET = (
-    r" (gate-256-top8|experts-(4096x2048|bias|main-grad)|mhc-4x4096|dsa-128x192|moe-4096) (bfloat16|float32)|-odd bf"
-)
+CASES = [*((record, USUAL_TOKENS) for record in MODEL_SIZED), *((record, 7) for record in RECORDS)]
 
 
 def survey(chip, only):
     """Each distinct launch with the first label that leads to it, and the faults of the grids."""
     launches, faults = {}, {}
-    for dtype, name in itertools.product(DTYPES, CASES):
-        for submission in submissions(CASES[name], DTYPES[dtype], CHIPS[chip]):
+    for dtype, (record, tokens) in itertools.product(DTYPES, CASES):
+        for submission in submissions_of(record, DTYPES[dtype], CHIPS[chip], tokens):
             launch = describe(submission.kernel, submission.arguments)
-            label = f"{json.loads(launch)['kernel']} {name} {dtype}"
+            label = f"{json.loads(launch)['kernel']} {record.name} {dtype}"
             if re.search(only, label):
                 launches.setdefault(launch, label)
                 if reason := idleness(submission, chip):
                     faults[label] = f"{label}: {reason}"
     return launches, list(faults.values())
+
+
+def first_of_each_kernel(launches):
+    """The launches of the first case that reaches each kernel, in bfloat16 and in float32."""
+    first = {}
+    for label in launches.values():
+        kernel, _, dtype = label.split()
+        if dtype != "float16":
+            first.setdefault((kernel, dtype), label)
+    return {launch: label for launch, label in launches.items() if label in first.values()}
 
 
 def figures(report):
@@ -51,7 +60,9 @@ def print_table(chip, rows):
 
 
 def check(chip, arguments):
-    launches, faults = survey(chip, arguments.only or (SUBSET if arguments.subset else ""))
+    launches, faults = survey(chip, arguments.only)
+    if arguments.quick:
+        launches = first_of_each_kernel(launches)
     if not launches:
         faults.append(f"nothing matches {arguments.only!r}")
     rows = defaultdict(list)
@@ -73,7 +84,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("chips", nargs="+", choices=CHIPS)
     parser.add_argument("--only", default="", help="a regular expression to find in 'module.kernel case dtype'")
-    parser.add_argument("--subset", action="store_true", help="a few cases that reach every kernel")
+    parser.add_argument("--quick", action="store_true", help="only the first case that reaches each kernel")
     parser.add_argument("--each", action="store_true", help="a row for each case and dtype, not one for each kernel")
     parser.add_argument("--jobs", type=int, default=1)
     arguments = parser.parse_args()

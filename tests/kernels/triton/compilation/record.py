@@ -62,12 +62,9 @@ def describe(kernel, arguments):
     return json.dumps(launch)
 
 
-def submissions(case, dtype, chip):
-    """What one case's forward and backward hand to triton."""
+def submissions(function, args, chip):
+    """What the forward and backward of a function of meta tensors hand to triton."""
     found = []
-
-    def new(*shape, dtype=dtype):
-        return torch.empty(shape, dtype=dtype, device="meta", requires_grad=dtype.is_floating_point)
 
     def submit(kernel, grid, device, arguments):
         found.append(Submission(kernel, grid, arguments))
@@ -79,11 +76,16 @@ def submissions(case, dtype, chip):
         mock.patch.object(launch, "INTERPRETED", False),
         _RunKernels(),
     ):
-        outputs = [output for output in case(new) if output.requires_grad]
+        outputs = [output for output in function(*args) if output.requires_grad]
         torch.autograd.backward(outputs, [torch.empty_like(output) for output in outputs])
     return found
 
 
-def record(case, dtype, chip):
-    """The launches of one case, each as `describe` gives it."""
-    return [describe(kernel, arguments) for kernel, _, arguments in submissions(case, dtype, chip)]
+def submissions_of(record, dtype, chip, tokens=chips.USUAL_TOKENS):
+    args = record.args(dtype, "meta", tokens)
+    return submissions(record.call, [arg.requires_grad_(i < record.differentiable) for i, arg in enumerate(args)], chip)
+
+
+def launches_of(record, dtype, chip, tokens=chips.USUAL_TOKENS):
+    """Each as `describe` gives it."""
+    return [describe(kernel, arguments) for kernel, _, arguments in submissions_of(record, dtype, chip, tokens)]

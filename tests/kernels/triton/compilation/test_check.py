@@ -12,13 +12,13 @@ pytest.importorskip("triton")
 
 from hmops.kernels.triton import gate
 from hmops.kernels.triton.chips import Chip
-from tests.kernels.triton.compilation import cases
+from hmops.testing._catalogue import MODEL_SIZED
 from tests.kernels.triton.compilation.check import ASCEND_PYTHON, CHIPS, compile_all, fault, idleness, library_kernels
-from tests.kernels.triton.compilation.record import record, submissions
+from tests.kernels.triton.compilation.record import launches_of, submissions_of
 
 ASCEND, CUDA = "Ascend910B2", "sm_90"
-ROUTE = partial(cases.gate, tokens=4096, hidden=None, experts=256, top_k=8)
-GATE = partial(cases.gate, tokens=4096, hidden=7168, experts=256, top_k=8)
+CASES = {record.name: record for record in MODEL_SIZED}
+ROUTE, GATE = CASES["mega_gate_route-256-sigmoid"], CASES["mega_gate-256-top8"]
 needs_compiler = pytest.mark.skipif(not ASCEND_PYTHON.exists(), reason="`make ascend` installs the Ascend compiler")
 
 
@@ -37,7 +37,7 @@ def planted(name, pointers, **constants):
 def test_ascend_refuses_an_oversized_tile():
     chip = CHIPS[ASCEND]
     boastful = replace(chip, vector_bytes=16 * chip.vector_bytes)
-    sound, oversized = faults_of(ASCEND, *(record(ROUTE, torch.float32, each)[0] for each in (chip, boastful)))
+    sound, oversized = faults_of(ASCEND, *(launches_of(ROUTE, torch.float32, each)[0] for each in (chip, boastful)))
     assert sound is None
     assert "ub overflow" in oversized
 
@@ -46,7 +46,7 @@ def test_ascend_refuses_an_oversized_tile():
 def test_ascend_refuses_a_tile_that_fits_only_without_double_buffering():
     chip = CHIPS[ASCEND]
     boastful = replace(chip, operand_bytes=2 * chip.operand_bytes)
-    launch = record(cases.CASES["experts-4096x2048"], torch.float32, boastful)[0]
+    launch = launches_of(CASES["grouped_matmul-4096x2048"], torch.float32, boastful)[0]
     assert "retried" in faults_of(ASCEND, launch, dtype=torch.float32)[0]
 
 
@@ -66,7 +66,7 @@ def test_ascend_refuses_a_gather_of_elements_but_not_of_rows():
 )
 def test_a_widened_product_is_refused(chip, complaint):
     with mock.patch.object(gate, "terms_of", lambda matrix, activations: matrix.unsqueeze(1)):
-        d_weight = record(GATE, torch.bfloat16, CHIPS[chip])[-1]
+        d_weight = launches_of(GATE, torch.bfloat16, CHIPS[chip])[-1]
     narrow, mixed = (planted("two_products", ("*fp32", "*bf16"), SECOND=second) for second in ("narrow", "wide"))
     assert faults_of(chip, narrow, mixed, d_weight) == [None, *[f"has 1 products {complaint}"] * 2]
 
@@ -74,14 +74,14 @@ def test_a_widened_product_is_refused(chip, complaint):
 def test_cuda_refuses_a_spill():
     chip = CHIPS[CUDA]
     boastful = replace(chip, accumulator_bytes=4 * chip.accumulator_bytes)
-    sound, oversized = faults_of(CUDA, *(record(GATE, torch.bfloat16, each)[0] for each in (chip, boastful)))
+    sound, oversized = faults_of(CUDA, *(launches_of(GATE, torch.bfloat16, each)[0] for each in (chip, boastful)))
     assert sound is None
     assert "spills" in oversized
 
 
 def test_cuda_refuses_a_launch_that_leaves_cores_idle():
     def idle():
-        found = submissions(cases.CASES["mhc-4x4096"], torch.bfloat16, CHIPS[CUDA])
+        found = submissions_of(CASES["mhc_pre-4x4096"], torch.bfloat16, CHIPS[CUDA])
         return {reason for submission in found if (reason := idleness(submission, CUDA))}
 
     assert not idle()
