@@ -9,10 +9,9 @@ from collections.abc import Iterator
 import torch
 
 import hmops
-from hmops.cli import ascend_stack
 from hmops.core import backends
 from hmops.kernels import cpu
-from hmops.kernels.cann import vendor
+from hmops.kernels.cann import installation, vendor
 
 DEVICE_TYPES = ("npu", "cuda", "cpu")
 
@@ -35,13 +34,13 @@ def software() -> Iterator[str]:
     yield f"hmops {hmops.__version__}, torch {torch.__version__}"
     yield f"Python {platform.python_version()} on {platform.platform()}"
     for package in _PACKAGES:
-        yield f"{package} {ascend_stack.version_of(package) or 'is not installed'}"
+        yield f"{package} {installation.version_of(package) or 'is not installed'}"
     yield from (
         f"{name}={value}"
         for name, value in sorted(os.environ.items())
         if name in ("HMOPS_BACKEND", "HMOPS_CHECK_VALUES", "HMOPS_CPU_ISA", "TRITON_INTERPRET")
     )
-    yield from (f"problem: {problem}" for problem in ascend_stack.problems(ascend_stack.installed()))
+    yield from (f"problem: {problem}" for problem in installation.problems(installation.installed()))
 
 
 def absence(device_type: str) -> str | None:

@@ -9,6 +9,8 @@ from types import ModuleType
 
 import torch
 
+from hmops.core.torch_internals import hidden_from_dynamo
+
 AUTO = "auto"
 REFERENCE = "reference"
 BUILT_IN = ("cpu", "triton", "cann")
@@ -22,7 +24,8 @@ class BackendError(RuntimeError):
 
 
 # The open `backend` blocks of this thread or asyncio task, innermost last.
-_blocks: ContextVar[tuple[str, ...]] = ContextVar("hmops.backend", default=(os.environ.get("HMOPS_BACKEND") or AUTO,))
+_blocks: ContextVar[tuple["backend", ...]] = ContextVar("hmops.backend", default=())
+_DEFAULT = os.environ.get("HMOPS_BACKEND") or AUTO
 _this_module = sys.modules[__name__]
 
 
@@ -30,7 +33,7 @@ def __getattr__(name: str) -> str:
     """Dynamo cannot read a ContextVar, but it reads a module's attributes for real, and guards on them."""
     if name != "outside_the_trace":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return _blocks.get()[-1]
+    return blocks[-1]._name if (blocks := _blocks.get()) else _DEFAULT
 
 
 class _Forced(threading.local):
@@ -40,7 +43,7 @@ class _Forced(threading.local):
     @property
     def name(self) -> str:
         if not torch.compiler.is_dynamo_compiling():
-            return _blocks.get()[-1]
+            return blocks[-1]._name if (blocks := _blocks.get()) else _DEFAULT
         return self.traced_blocks[-1] if self.traced_blocks else _this_module.outside_the_trace
 
 
@@ -59,17 +62,20 @@ class backend:
             raise ValueError(unknown_backend(name))
         self._name = name
 
+    @hidden_from_dynamo  # compiled as a frame of its own, it would miss the eager code after a graph break
     def __enter__(self) -> None:
         if torch.compiler.is_dynamo_compiling():
             forced.traced_blocks += (self._name,)
         else:
-            _blocks.set((*_blocks.get(), self._name))
+            _blocks.set((*_blocks.get(), self))
 
+    @hidden_from_dynamo
     def __exit__(self, *exception: object) -> None:
         if torch.compiler.is_dynamo_compiling():
             forced.traced_blocks = forced.traced_blocks[:-1]
-        else:
-            _blocks.set(_blocks.get()[:-1])
+        elif self in (blocks := _blocks.get()):  # else another task entered it
+            last = len(blocks) - 1 - blocks[::-1].index(self)
+            _blocks.set(blocks[:last] + blocks[last + 1 :])
 
 
 def unknown_backend(name: str) -> str:

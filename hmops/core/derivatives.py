@@ -10,7 +10,7 @@ from torch.autograd.forward_ad import unpack_dual
 
 from hmops.core.autograd import Options, Tensors
 from hmops.core.checks import check_dtype, check_shape
-from hmops.core.primitive import Primitive, is_float, spec_of, zeros_like_spec
+from hmops.core.primitive import Primitive, is_float, registry, spec_of, zeros_like_spec
 from hmops.core.signature import Rule, as_tuple
 from hmops.core.tracing import autocast_neutralised, run_reference
 
@@ -76,7 +76,8 @@ class FromReference:
 
 def _zeros_laid_out_like(tensor: Tensor) -> Tensor:
     """One line of them, so that a rule still sees which axis is innermost, and a kernel need not copy its rows."""
-    line = [size if stride == 1 else 1 for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
+    axes = zip(tensor.shape, tensor.stride(), strict=True)
+    line = [size if isinstance(stride, int) and stride == 1 else 1 for size, stride in axes]  # a symbol cannot tell
     return tensor.new_zeros(line).expand(tensor.shape)
 
 
@@ -138,6 +139,8 @@ class FromOtherOps(FromReference):
         return [*[value if name in self.vjp_rule.names else None for name, value in values.items()], *zeros]
 
     def vjp(self, saved: Sequence[Any], cotangents: Tensors, needed: Sequence[bool], options: Options) -> Tensors:
+        if registry.get(self.primitive.qualname) is not self.primitive:  # `bind` would call the new op
+            raise RuntimeError(f"{self.primitive.qualname} has been defined again since this forward ran")
         names = self.primitive.names
         values = self._values(saved[: len(names)], options)
         for name, seed, zeros in zip(self.saved_names[len(names) :], cotangents, saved[len(names) :], strict=True):

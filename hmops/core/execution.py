@@ -178,11 +178,12 @@ class Plan:
 
 def executor(primitive: Primitive) -> Callable[..., Any]:
     """The primitive's kernel for every device."""
+    name, names = primitive.name, primitive.names
     tensors = [i for i, parameter in enumerate(primitive.parameters) if parameter.is_tensor]
     lists = [i for i, parameter in enumerate(primitive.parameters) if "[]" in parameter.type]
 
     def execute(*args: Any, backend: str = AUTO, batch_dims: int = 0) -> Any:
-        check_storage(primitive, args, tensors)
+        check_storage(name, names, args, tensors)
         parts: list[Any] = [*args, primitive, backend, batch_dims]
         for i in tensors:
             if (tensor := parts[i]) is not None:

@@ -61,6 +61,8 @@ class Op:
             raise TypeError(f"{self.__name__} changes its first argument, so it has no pure forward and VJP")
         args = self._positional(args, kwargs)
         results = self._bind(self.primitive, args)
+        constants = {i: kind(args[i]) for i, _, kind in self._numbers if isinstance(args[i], Tensor)}
+        args = tuple([constants.get(i, arg) for i, arg in enumerate(args)])  # so that no option becomes a leaf
         varied = self._forward.differentiable
         needed = tuple([name in varied and arg is not None for name, arg in zip(self._names, args, strict=True)])
         kept = self._derivatives.save(args, results, needed) if varied else ()

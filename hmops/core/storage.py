@@ -3,11 +3,9 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from hmops.core.primitive import Primitive
 
-
-def check_storage(primitive: Primitive, args: Sequence[Any], tensors: Iterable[int]) -> None:
+def check_storage(op: str, names: Sequence[str], args: Sequence[Any], tensors: Iterable[int]) -> None:
     """`tensors` are positions in `args`. A kernel could not tell: a view at an offset still has an address."""
     for i in tensors:
         if (tensor := args[i]) is not None and not tensor.untyped_storage().nbytes() and tensor.numel():
-            raise ValueError(f"{primitive.name}: the storage of {primitive.names[i]} has been freed, expected its data")
+            raise ValueError(f"{op}: the storage of {names[i]} has been freed, expected its data")

@@ -1,4 +1,4 @@
-"""Every private torch name that hmops uses, so that a torch without one fails here, at import."""
+"""Every private torch name that the ops need, so that a torch without one fails here, at import."""
 
 from collections.abc import Callable, Iterable
 from functools import partial

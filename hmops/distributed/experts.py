@@ -58,7 +58,7 @@ def _alike_on_all_ranks(value: Tensor, needs_gradient: list[int], weights: list[
 
     It leads to the weights too, or a backward that asks only for the parameters would skip it on some ranks.
     """
-    if all(needs_gradient) or not any(needs_gradient):
+    if not any(needs_gradient):
         return value
     return _Anchored.apply(value, value.new_empty(0).requires_grad_(), *weights)
 

@@ -23,6 +23,6 @@ def as_number(name: str, value: float, least: float = -math.inf) -> float:
 
 
 def as_flag(name: str, value: bool) -> bool:
-    if value not in (False, True, None):  # "false" would be true
+    if isinstance(value, str):  # "false" would be true
         raise TypeError(f"{name} is {value!r}, expected True or False")
     return bool(value)

@@ -12,7 +12,7 @@ from hmops.nn._base import Device
 from hmops.nn._options import as_flag, as_number, as_size
 from hmops.nn._sharded import assign, draw
 from hmops.ops.mhc import mhc_head, mhc_post, mhc_pre
-from hmops.ops.mhc.primitives import MAX_STREAMS
+from hmops.ops.mhc.primitives import MAX_ITERATIONS, MAX_STREAMS
 
 _INITIAL_ALPHA = 0.01  # the mixing starts out nearly independent of the token
 _INITIAL_DIAGONAL = 4.0  # a stream keeps most of itself, yet the rest of h_res is large enough to get a gradient
@@ -96,7 +96,7 @@ class HyperConnection(_Projection):
     ) -> None:
         options = norm_eps, hc_eps, elementwise_affine, initializer_range
         super().__init__(3, hidden_size, num_stream, *options, device=device, dtype=dtype)
-        self.sinkhorn_iters = as_size("HyperConnection: sinkhorn_iters", sinkhorn_iters)
+        self.sinkhorn_iters = as_size("HyperConnection: sinkhorn_iters", sinkhorn_iters, MAX_ITERATIONS)
         if not callable(block):
             raise TypeError(f"HyperConnection: block is a {type(block).__name__}, expected a module or function")
         self.block = block

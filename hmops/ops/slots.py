@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from hmops.core.checks import is_dtensor
+from hmops.core.storage import check_storage
 
 _MOST_IN_INT32 = 2**31 - 1
 
@@ -40,6 +41,7 @@ def _scatter_ones(slots: Tensor, experts: int, dtype: torch.dtype) -> Tensor:
 
 
 def _count(slots: Tensor, experts: int) -> Tensor:
+    check_storage("count_slots", ["expert_indices"], [slots], [0])
     if slots.device.type == "npu":
         return count_in_int32(slots, experts)
     try:

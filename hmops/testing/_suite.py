@@ -61,6 +61,12 @@ def check_op(
         check_backends(direct)  # a backend that has only this op's kernels would decline the whole call
         if any(tensor.requires_grad for _, tensor in named_tensors(call.args)):
             check_grads(call, order=order)
+        # With the other inputs frozen, less is saved.
+        for name in op._forward.differentiable if op._derivatives and op._derivatives.saved_for else ():
+            if op._positional(direct.args, {})[op._names.index(name)] is not None:
+                check_backends(alone := _marked(op, direct.args, name))
+                if call.func is op:
+                    check_grads(alone, order=1, modes=("rev",))
         check_transforms(call, transforms=("fake", "vmap", "adjoint"))
 
     explore(check_eagerly)
@@ -75,8 +81,8 @@ def _call_within(op: Op, call: Call) -> Any:
     return next((_marked(op, inner.args) for inner in made if inner.primitive is op._forward), None)
 
 
-def _marked(op: Op, args: Sequence[Any]) -> Call:
-    """The call with requires_grad on just the inputs that the op differentiates."""
+def _marked(op: Op, args: Sequence[Any], *only: str) -> Call:
+    """The call with requires_grad on just the inputs that the op differentiates, or `only` on some."""
     primitive = op._forward
-    varied = {i for i, name in enumerate(primitive.names) if name in primitive.differentiable}
+    varied = {i for i, name in enumerate(primitive.names) if name in (only or primitive.differentiable)}
     return Call(op, *(arg.detach().requires_grad_(i in varied) if is_float(arg) else arg for i, arg in enumerate(args)))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from hmops.kernels.interface import Kernel, Spec
-from hmops.kernels.triton.chips import cover, fit, floor_power, square_side, tile_count
+from hmops.kernels.triton.chips import USUAL_TOKENS, cover, fit, floor_power, square_side, tile_count
 from hmops.kernels.triton.device import dsa as device
 from hmops.kernels.triton.launch import chip_for, launch
 from hmops.kernels.triton.operands import dense, dense_wide, distinct, list_on
@@ -107,6 +107,7 @@ def dsa_dense_indexer_lse(
     out.maximum.fill_(-torch.inf)
     out.exp_sum.zero_()
     tiles = _tiles(index_query)
+    tiles["QUERIES"] = min(tiles["QUERIES"], cover(USUAL_TOKENS // chip_for(index_query).cores, 16))
     grid = _grid(index_query, _most_tiles(index_query.shape[1], tiles["QUERIES"], query_lengths))
     launch(
         device.indexer_lse, grid, out.maximum, out.exp_sum, **_indexer(index_query, index_key, head_weights), **tiles,
@@ -148,7 +149,7 @@ def dsa_dense_indexer_kl_loss(
     # For self-attention a band's d_scores is at most a quarter the size of the queries' gradient, or one tile high.
     tallest = max(tiles["QUERIES"], floor_power(heads * width // 4))
     band_rows = min(queries, tallest) if keep_gradients else queries
-    shared = _indexer(index_query, index_key, head_weights) | {"band_rows": band_rows, "d_scores": None}
+    shared: dict[str, Any] = _indexer(index_query, index_key, head_weights) | {"band_rows": band_rows, "d_scores": None}
     shared |= _documents(index_query, index_key, query_lengths, key_lengths)
     attention = _teacher(**teacher) | {"softmax_max": _head_major(softmax_max), "softmax_sum": _head_major(softmax_sum)}
     attention |= {"indexer_max": dense(indexer_max), "indexer_sum": dense(indexer_sum)}

@@ -14,7 +14,7 @@ from hmops.kernels.triton.launch import chip_for, launch
 from hmops.kernels.triton.operands import distinct, samples_of, step
 
 _LONGEST_SUM = 4096  # tokens in one part of a plain product: the error of a running sum grows with its length
-_SHORTEST_PART = 4  # in steps of a tile's depth
+_SHORTEST_PART = 2  # in steps of a tile's depth
 _RUN = 256
 
 

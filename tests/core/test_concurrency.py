@@ -49,6 +49,32 @@ def test_two_threads_may_share_a_backend_object():
         assert other.submit(backend_now).result() == "cpu"
 
 
+def test_leaving_a_block_that_another_task_entered_ends_no_other():
+    block = hmops.backend("cpu")
+
+    async def enter():
+        block.__enter__()
+
+    with hmops.backend("reference"):
+        asyncio.run(enter())
+        block.__exit__()
+        assert backend_now() == "reference"
+    assert backend_now() == "cpu"
+
+
+def test_a_block_outlasts_a_graph_break():
+    def program(x):
+        with hmops.backend("reference"):
+            x = hmops.sinkhorn(x)
+            torch._dynamo.graph_break()
+            x = hmops.sinkhorn(x)
+        return hmops.sinkhorn(x)
+
+    with observe((calls := []).append):
+        torch.compile(program, backend="eager")(torch.ones(2, 2))
+    assert [call.backend for call in calls] == ["reference", "reference", "cpu"]
+
+
 FIRST_CALLS = """
 import time, torch, hmops
 from concurrent.futures import ThreadPoolExecutor

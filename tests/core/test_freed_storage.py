@@ -55,3 +55,10 @@ def test_a_users_op_and_an_empty_view():
     with pytest.raises(ValueError, match="storage of x has been freed"):
         op(free(view_into_bucket(5, 3)))
     assert op(free(view_into_bucket(5, 0))).shape == (0,)
+
+
+@at_any_offset
+def test_the_indices_of_a_bias_update(offset):
+    indices = free(torch.zeros(100, dtype=torch.int64)[offset:][:4].view(4, 1))
+    with pytest.raises((ValueError, RuntimeError), match="storage"):  # torch's own check may come first
+        hmops.nn.MegaGate(hidden_size=2, num_experts=3, top_k=1).update_bias(indices)

@@ -52,6 +52,23 @@ def test_what_the_old_definition_left_behind_raises():
         op.bwd(saved, x)
 
 
+def test_an_old_backward_that_is_made_of_ops_raises_too():
+    def define(factor):
+        def scaled(x: Tensor) -> Tensor:
+            return factor * x
+
+        return hmops.define_op(
+            name, scaled, lambda bind, d_y: bind(op, d_y), like_x, jvp=lambda bind, d_x: bind(op, d_x)
+        )
+
+    name = fresh_name()
+    op = define(2)
+    y = op(torch.ones((), requires_grad=True))
+    define(5)
+    with pytest.raises(RuntimeError, match="has been defined again"):
+        y.backward()
+
+
 def test_a_refused_definition_keeps_the_old_op():
     name = fresh_name()
     op = hmops.define_op(name, square, lambda d_y, x: 2 * x * d_y, like_x)

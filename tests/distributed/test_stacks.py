@@ -55,17 +55,18 @@ def test_compiled_ranks_may_disagree(on_two_ranks):
     on_two_ranks(_ranks_that_disagree, ("tpw", "w"), 6, compiled)
 
 
-def _asking_for_the_parameters_alone():
+def _asking_for_the_parameters_alone(is_a_leaf):
     experts, x, indices, probs = experts_and_inputs(0 if dist.get_rank() else 6)
     scale = torch.ones((), requires_grad=True)
     parameters = [scale, *experts.shard(mesh_of(2)).parameters()]
-    y = experts(x if dist.get_rank() else scale * x, indices, probs)
+    y = experts(x.requires_grad_(is_a_leaf) if dist.get_rank() else scale * x, indices, probs)
     d_scale = torch.autograd.grad(y.sum(), parameters, allow_unused=True)[0]
     assert (d_scale is None) == bool(dist.get_rank())
 
 
-def test_a_backward_that_asks_for_the_parameters_alone(on_two_ranks):
-    on_two_ranks(_asking_for_the_parameters_alone)
+@pytest.mark.parametrize("is_a_leaf", [False, True])
+def test_a_backward_that_asks_for_the_parameters_alone(on_two_ranks, is_a_leaf):
+    on_two_ranks(_asking_for_the_parameters_alone, is_a_leaf)
 
 
 def _grad_modes():

@@ -11,6 +11,8 @@ from torch.testing._internal.two_tensor import TwoTensor
 from transformers import DeepseekV4ForCausalLM
 from transformers.models.deepseek_v4 import modeling_deepseek_v4 as modeling
 
+from hmops.core import choice
+from hmops.core.execution import forget_plans
 from hmops.integrations.transformers import patch, unpatch
 from tests.integrations.tiny import VOCABULARY, batch, gradients, tiny_model
 
@@ -56,7 +58,6 @@ def assert_same_step(patched, stock, **inputs):
     ],
     ids=str,
 )
-@pytest.mark.filterwarnings("error:.*limit")
 def test_loss_and_every_gradient(changes):
     stock, patched = pair(**changes)
     assert_same_step(patched, stock, **batch())
@@ -238,3 +239,10 @@ def test_a_transformers_with_other_formulas_is_refused(name, change, message, mo
     with pytest.raises(ValueError, match=message):
         patch(model)
     assert classes(model) == before
+
+
+def test_a_limit_of_zero_warns(monkeypatch):
+    monkeypatch.setattr(choice, "_warned", set())
+    forget_plans()
+    with pytest.warns(UserWarning, match="limit=0, which makes every output zero"):
+        patch(tiny_model(swiglu_limit=0.0))(**batch())

@@ -3,8 +3,10 @@
 import pytest
 import torch
 from torch.autograd import forward_ad
+from torch.utils.checkpoint import checkpoint
 
 import hmops
+from hmops.core.observers import observe
 
 ENDS = torch.tensor([2, 6])
 
@@ -143,3 +145,19 @@ def test_a_compiled_weight_that_is_used_twice_is_overwritten_once(graphs, compil
         y = twice(x) if graphs == "one" else once(x) + once(x) if graphs == "two" else first(x) + second(x)
         y.sum().backward()
         assert weight.main_grad[:, 0, 0].tolist() == [4, 6]
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_reentrant_checkpoints_overwrite_once(parameter, compiled):
+    parameter.overwrite_main_grad = True
+    use, x = maybe_compiled(lambda x: fused(x, parameter), compiled), torch.ones(6, 3, requires_grad=True)
+    for _ in range(2):
+        sum((checkpoint(use, x, use_reentrant=True) for _ in range(2)), use(x)).sum().backward()
+        assert sums(parameter) == [6, 12]
+
+
+def test_asking_for_the_weight_alone_computes_no_dx(parameter):
+    y = fused(torch.ones(6, 3, requires_grad=True), parameter)
+    with observe((calls := []).append):
+        torch.autograd.grad(y.sum(), parameter)
+    assert [call.primitive.name for call in calls] == ["grouped_matmul_accumulate_"]

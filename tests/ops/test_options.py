@@ -65,6 +65,9 @@ def test_a_narrow_loss_coefficient_is_not_divided_in_its_own_dtype():
     ]
     assert losses[0] == losses[1] > 0
     assert_close(losses[2], losses[0])
+    compiled = torch.compile(hmops.dsa_dense_indexer_kl_loss, backend="eager")
+    options |= dict.fromkeys(("query_lengths", "key_lengths"), torch.tensor(ends))
+    assert_close(compiled(*operands, None, None, None, loss_coefficient=np.float16(1), **options), losses[0])
 
 
 def test_a_limit_of_zero_is_kept_with_a_warning(monkeypatch):

@@ -1,10 +1,12 @@
 import pytest
 import torch
 from hypothesis import Phase, settings
+from hypothesis import strategies as st
 from torch import Tensor
 
 import hmops
 from hmops.testing import Call, check_grads, check_op, strategies
+from tests.core.test_define_op import fresh_name
 from tests.diagnostics.helpers import spoiled
 from tests.testing import planted
 
@@ -68,3 +70,14 @@ def test_built_in_ops_pass(name):
         getattr(strategies, name)(max_size=4),
         settings=settings(BRIEFLY, max_examples=3),
     )
+
+
+def test_a_false_saved_for_is_found():
+    def product(a: Tensor, b: Tensor) -> Tensor:
+        return a * b
+
+    op = hmops.define_op(
+        fresh_name(), product, lambda d_y, a, b: (d_y * b, d_y * a), lambda a: a, saved_for={"a": ["a"]}
+    )
+    with pytest.raises(AssertionError, match="with respect to b"):
+        check_op(op, st.just((torch.ones(2), torch.ones(2))))

@@ -111,6 +111,17 @@ def test_unbacked_token_counts_that_differ_raise():
         compiled(program)(*operands)
 
 
+def test_an_unsaved_operand_may_have_an_unbacked_stride():
+    def program(x, weight, mask):
+        kept = mask.nonzero()[:, 0]
+        return hmops.grouped_matmul(x[:, kept].contiguous(), weight[kept], None, torch.tensor([1, 2]), group_type=2)
+
+    x = torch.ones(2, 3, requires_grad=True)
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        compiled(program)(x, torch.ones(3, 4), torch.tensor([True, False, True])).sum().backward()
+    assert x.grad.tolist() == [[4, 0, 4]] * 2
+
+
 def test_export_save_load_and_backward(traced_op):
     class Module(torch.nn.Module):
         def forward(self, args):

@@ -126,3 +126,9 @@ def test_wrong_cotangents_or_saved_values_are_refused(op):
 def test_an_op_that_mutates_has_no_pair():
     with pytest.raises(TypeError, match="changes its first argument"):
         hmops.primitives.grouped_matmul_accumulate_.fwd()
+
+
+def test_an_option_given_as_a_tensor_is_no_leaf():
+    op, x = hmops.primitives.swiglu, torch.randn(3, 2, 4)
+    y, saved = torch.vmap(op.fwd, (0, None))(x, torch.tensor(0.5))
+    torch.testing.assert_close(torch.vmap(op.bwd)(saved, y), op.bwd(op.fwd(x, 0.5)[1], y))

@@ -46,7 +46,7 @@ def _gate(experts: Any, gate_up: Tensor) -> Tensor:
     if is_plain_silu and "_apply_gate" not in experts.__dict__:
         if gate is _PLAIN_GATE:
             return swiglu(gate_up)
-        # What any other limit means, such as 0, is for the model to say.
-        if gate is _CLAMPED_GATE and isinstance(experts.limit, (int, float)) and 0 < experts.limit < math.inf:
+        # What any other limit means, such as None, is for the model to say.
+        if gate is _CLAMPED_GATE and isinstance(experts.limit, (int, float)) and 0 <= experts.limit < math.inf:
             return swiglu(gate_up, limit=experts.limit)
     return experts._apply_gate(gate_up)

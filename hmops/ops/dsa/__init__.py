@@ -62,7 +62,7 @@ def dsa_dense_indexer_kl_loss(
         check_shape(f"{op}: loss_coefficient", loss_coefficient)
     elif not torch.compiler.is_compiling():  # where a check would make each new value recompile
         check_range(f"{op}: loss_coefficient", loss_coefficient)
-        loss_coefficient = float(loss_coefficient)  # NumPy's float16 would stay so when divided by the tokens
+        loss_coefficient = float(loss_coefficient)
     if indexer_lse is None:
         with reported_as(op):
             indexer_lse = indexer_lse_op(*indexer, *lengths)
@@ -82,7 +82,8 @@ def dsa_dense_indexer_kl_loss(
         tokens: Tensor | int = count[0] if stays else count.to(kl.device)
     else:
         tokens = max(index_query.shape[0] * (index_query.shape[1] if layout == "BSND" else 1), 1)
-    return (kl.unsqueeze(-1) * (loss_coefficient / tokens)).sum()  # torch cannot scale an empty vmap of scalars
+    # torch cannot scale an empty vmap of scalars, and a coefficient in float16 must not be divided in that dtype.
+    return (kl.unsqueeze(-1) * loss_coefficient / tokens).sum()
 
 
 def _document_ends(

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from hmops.core import backends
 from hmops.core.checks import check_dtype, check_tensor, is_dtensor, is_dual
-from hmops.core.torch_internals import is_exporting, under_torch_func, view_root, will_backward_reach
+from hmops.core.torch_internals import current_backward, is_exporting, under_torch_func, view_root, will_backward_reach
 from hmops.ops.grouped_matmul.overwriting import address_of, clear_once, clear_once_in_a_graph
 from hmops.ops.grouped_matmul.primitives import accumulate_op, matmul_op, matmul_vjp
 
@@ -112,6 +112,7 @@ class _AddsIntoMainGrad(torch.autograd.Function):
         ctx.save_for_backward(x, weight, bias, group_list, address)
         # Not saved: other layers add into the same bucket before backward, which would trip the version check.
         ctx.owner, ctx.main_grad = owner, main_grad
+        ctx.around_forward = None if owner is None else current_backward()
         ctx.options = group_list_type, orientation, backend
         return matmul_op(x, weight, bias, group_list, group_list_type)
 
@@ -119,11 +120,16 @@ class _AddsIntoMainGrad(torch.autograd.Function):
     def backward(ctx: Any, d_y: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, bias, group_list, address = ctx.saved_tensors
         group_list_type, orientation, backend = ctx.options
-        # A pipeline may ask for dx now and dW later, and dW must then be added once.
-        node = None if ctx.owner is None else ctx.next_functions[1][0]
-        wants_weight = node is None or will_backward_reach(node)
+
+        def is_asked_for(position: int) -> bool:
+            """A pipeline may ask for dx now and dW later. Each is then computed once, and dW added once."""
+            node = None if ctx.owner is None else ctx.next_functions[position][0]
+            return node is None or will_backward_reach(node)
+
+        wants_x, wants_bias = (ctx.needs_input_grad[i] and is_asked_for(i) for i in (0, 2))
+        wants_weight = is_asked_for(1)
         main_grad = _main_grad_of(ctx.owner) if wants_weight and ctx.owner is not None else ctx.main_grad
-        needed = ctx.needs_input_grad[0], wants_weight and main_grad is None, ctx.needs_input_grad[2]
+        needed = wants_x, wants_weight and main_grad is None, wants_bias
         needs = [name for name, is_needed in zip(("x", "weight", "bias"), needed, strict=True) if is_needed]
 
         def bind(op: Any, *operands: Any) -> Tensor:
@@ -136,7 +142,7 @@ class _AddsIntoMainGrad(torch.autograd.Function):
             if address is not None:
                 clear_once_in_a_graph(target, address)
             elif ctx.owner is not None and _overwrites(ctx.owner):
-                clear_once(target, ctx.owner)
+                clear_once(target, ctx.owner, ctx.around_forward)
             bind(accumulate_op, target, left.detach().mT, right.detach(), group_list, group_list_type)
             if ctx.owner is not None:
                 ctx.owner.grad_added_to_main_grad = True

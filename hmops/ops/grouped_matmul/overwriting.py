@@ -11,16 +11,15 @@ from torch.utils.weak import WeakIdKeyDictionary
 from hmops.core.checks import is_dtensor
 from hmops.core.storage import check_storage
 from hmops.core.torch_internals import current_backward
-from hmops.ops.grouped_matmul.primitives import accumulate_op
 
 # The backward that last cleared it, for each parameter in eager code, and by its address for each buffer.
 _by_parameter = WeakIdKeyDictionary()
 _by_buffer: dict[int, tuple[int, bool]] = {}  # and whether a graph did
 
 
-def clear_once(main_grad: Tensor, owner: Tensor) -> None:
+def clear_once(main_grad: Tensor, owner: Tensor, around_forward: int) -> None:
     """The buffer's address alone would not do here: a framework may lend one buffer to each parameter in turn."""
-    backward, address = current_backward(), main_grad.data_ptr()
+    backward, address = _users_backward(around_forward), main_grad.data_ptr()
     if _by_parameter.get(owner) != backward and _by_buffer.get(address) != (backward, True):
         _clear(main_grad)
         _by_parameter[owner], _by_buffer[address] = backward, (backward, False)
@@ -28,20 +27,28 @@ def clear_once(main_grad: Tensor, owner: Tensor) -> None:
 
 @torch.library.custom_op("hmops_private::address_of", mutates_args=())
 def address_of(main_grad: Tensor) -> Tensor:
-    return torch.tensor(main_grad.data_ptr(), device="cpu")
+    """And the backward around this forward."""
+    return torch.tensor([main_grad.data_ptr(), current_backward()], device="cpu")
 
 
 @torch.library.custom_op("hmops_private::clear_once_", mutates_args=["main_grad"])
 def clear_once_in_a_graph(main_grad: Tensor, address: Tensor) -> None:
-    if _by_buffer.get(int(address), (None,))[0] != current_backward():
+    buffer, around_forward = address.tolist()
+    backward = _users_backward(around_forward)
+    if _by_buffer.get(buffer, (None,))[0] != backward:
         _clear(main_grad)
-        _by_buffer[int(address)] = current_backward(), True
+        _by_buffer[buffer] = backward, True
+
+
+def _users_backward(around_forward: int) -> int:
+    """A reentrant checkpoint runs a backward of its own, on a forward that it has repeated inside the user's."""
+    return current_backward() if around_forward == -1 else around_forward
 
 
 def _clear(main_grad: Tensor) -> None:
     if not is_dtensor(main_grad):
-        check_storage(accumulate_op._forward, [main_grad], [0])  # zero_ would crash
+        check_storage("grouped_matmul", ["main_grad"], [main_grad], [0])  # zero_ would crash
     main_grad.zero_()
 
 
-address_of.register_fake(lambda main_grad: torch.empty((), dtype=torch.int64, device="cpu"))
+address_of.register_fake(lambda main_grad: torch.empty(2, dtype=torch.int64, device="cpu"))

@@ -68,5 +68,6 @@ MODEL = (
         for n, width in [(4, 4096), (4, 7168), (2, 4096), (6, 128), (16, 4096)]
         for build in (pre, post, head)
     ),
+    pre("mhc_pre-1x4096", 1, 4096, sinkhorn_iters=1),  # Triton makes a constant of each 1
     Record("sinkhorn-4x4", lambda logits: (hmops.sinkhorn(logits),), lambda draw, tokens: (draw(tokens, 4, 4),), 1),
 )

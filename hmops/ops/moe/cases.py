@@ -46,5 +46,7 @@ VENDOR = swiglu("swiglu-no-limit", 256, None), swiglu("swiglu-limit-10", 256, 10
 MODEL = (
     permute("moe_token_permute-4096", 4096, 8),
     unpermute("moe_token_unpermute-2048", 2048, 8),
+    permute("moe_token_permute-top1", 4096, 1),
+    unpermute("moe_token_unpermute-top1", 2048, 1),
     swiglu("swiglu-4096", 4096, 10.0),
 )

@@ -42,9 +42,14 @@ def test_the_cases_reach_every_kernel_with_no_host_sync():
 @pytest.mark.parametrize("chip", ["Ascend910B2", "sm_90"])
 @each_of((*RECORDS, *MODEL_SIZED))
 def test_no_token_count_compiles_a_new_kernel(record, chip):
-    usual = set(launches_of(record, torch.bfloat16, CHIPS[chip]))
-    for count in (1, 2, 16, 17, 100, 4097):
-        assert set(launches_of(record, torch.bfloat16, CHIPS[chip], count)) == usual, count
+    """Where the count is also an operand's row stride, Triton tells 1, multiples of 16 and the rest apart."""
+
+    def binaries(count):
+        return set(launches_of(record, torch.bfloat16, CHIPS[chip], count))
+
+    is_a_stride = any(arg.ndim > 1 and arg.shape[-1] == 4099 for arg in record.args(device="meta", tokens=4099))
+    for first, *others in ([16, 4096], [2, 17, 4097]) if is_a_stride else [[1, 16, 17, 4096]]:
+        assert [binaries(count) for count in others] == [binaries(first)] * len(others)
 
 
 def test_every_primitive_has_a_kernel():

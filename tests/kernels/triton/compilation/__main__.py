@@ -69,7 +69,8 @@ def check(chip, arguments):
     for launch, report in compile_all(launches, chip, arguments.jobs).items():
         label = launches[launch]
         rows[label if arguments.each else label.split()[0]].append(report)
-        if reason := fault(report, chip, DTYPES[label.split()[2]]):
+        is_a_sum = json.loads(launch)["constants"].get("RUN")  # a product with one row is bound by memory
+        if reason := fault(report, chip, None if is_a_sum else DTYPES[label.split()[2]]):
             tiles = {name: value for name, value in json.loads(launch)["constants"].items() if name.isupper()}
             faults.append(f"{label} {tiles}: {reason}")
     if not arguments.only:

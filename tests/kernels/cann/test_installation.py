@@ -6,11 +6,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from hmops.cli import ascend_stack, main
-from hmops.cli.ascend_stack import RELEASES, Stack, problems
+from hmops.cli import main
+from hmops.kernels.cann import installation
+from hmops.kernels.cann.installation import RELEASES, Stack, problems
 from tests.kernels.cann.doubles import installed
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 PAGE = (ROOT / "docs" / "ascend.md").read_text()
 PACKAGES = {"torch": "2.10.0+cpu", "torch_npu": "2.10.0.post4", "triton-ascend": "3.2.2", "triton": None}
 GOOD = Stack(PACKAGES | {"pybind11": "3.0.1", "numpy": "2.4.0"}, (3, 11), cann="9.1.0", chip="A3")
@@ -67,7 +68,7 @@ def test_info_reads_the_installed_packages_cann_and_chip(tmp_path, monkeypatch, 
     monkeypatch.setattr("hmops.cli.info.DEVICE_TYPES", ())
     with installed("950", device="npu"):
         sys.modules["torch_npu"].npu.utils = SimpleNamespace(get_cann_version=lambda: "9.1.0")
-        assert ascend_stack.installed().triton_beneath == "0.1"
+        assert installation.installed().triton_beneath == "0.1"
         assert main(["info"]) == 0
     lines = capsys.readouterr().out.splitlines()
     assert any(line.startswith("problem: triton-ascend 3.2.0 cannot compile for the 950") for line in lines)
