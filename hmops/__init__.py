@@ -11,6 +11,7 @@ from hmops.kernels.interface import Spec
 from hmops.ops.dsa import dsa_dense_indexer_kl_loss, dsa_dense_indexer_lse
 from hmops.ops.experts import moe_experts
 from hmops.ops.gate import mega_gate, mega_gate_route
+from hmops.ops.gate.losses import router_z_loss, sequence_balance_loss, switch_balance_loss
 from hmops.ops.gate_plan import MegaGatePlan, build_mega_gate_plan
 from hmops.ops.grouped_matmul import grouped_matmul
 from hmops.ops.mhc import mhc_head, mhc_post, mhc_pre, sinkhorn
@@ -39,6 +40,9 @@ __all__ = [
     "moe_token_unpermute",
     "nn",
     "primitives",
+    "router_z_loss",
+    "sequence_balance_loss",
     "sinkhorn",
     "swiglu",
+    "switch_balance_loss",
 ]

@@ -4,6 +4,8 @@ from hmops.ops.dsa.primitives import attention_lse_op as dsa_dense_attention_lse
 from hmops.ops.dsa.primitives import indexer_lse_op as dsa_dense_indexer_lse
 from hmops.ops.dsa.primitives import kl_op as dsa_dense_indexer_kl_loss
 from hmops.ops.gate.primitives import gate_op as mega_gate
+from hmops.ops.gate.primitives import restricted_gate_op as mega_gate_restricted
+from hmops.ops.gate.primitives import restricted_route_op as mega_gate_route_restricted
 from hmops.ops.gate.primitives import route_op as mega_gate_route
 from hmops.ops.grouped_matmul.primitives import accumulate_op as grouped_matmul_accumulate_
 from hmops.ops.grouped_matmul.primitives import matmul_op as grouped_matmul
@@ -24,7 +26,9 @@ __all__ = [
     "grouped_matmul_accumulate_",
     "grouped_matmul_outer",
     "mega_gate",
+    "mega_gate_restricted",
     "mega_gate_route",
+    "mega_gate_route_restricted",
     "mhc_head",
     "mhc_post",
     "mhc_pre",

@@ -46,6 +46,18 @@ def select(merits: Tensor, top_k: int) -> Tensor:
     return stage("TopK", merits.argsort(dim=-1, descending=True, stable=True)[..., :top_k])
 
 
+def group_merits(merits: Tensor, num_groups: int, group_top_k: int) -> Tensor:
+    return merits.unflatten(-1, (num_groups, merits.shape[-1] // num_groups)).topk(group_top_k).values.sum(-1)
+
+
+def open_experts(merits: Tensor, num_groups: int, top_k_groups: int, group_top_k: int) -> Tensor:
+    """Those of the best groups, in rising order. Closing a group by -inf would tie it with an open expert's -inf."""
+    width = merits.shape[-1] // num_groups
+    best = group_merits(merits, num_groups, group_top_k).argsort(dim=-1, descending=True, stable=True)
+    starts = width * best[..., :top_k_groups].sort().values
+    return (starts.unsqueeze(-1) + torch.arange(width, device=merits.device)).flatten(-2)
+
+
 def mega_gate_route(
     logits: Tensor,
     correction_bias: Tensor,
@@ -63,7 +75,44 @@ def mega_gate_route(
     s = scores_of(z, scoring_func)
     if indices is None:
         indices = select(biased(s, correction_bias, vision_bias, image_mask), top_k)
-    u = stage("Gather", s.gather(-1, indices))
+    return _weigh(z, s.gather(-1, indices), indices, routed_scaling_factor, scoring_func, normalize)
+
+
+def mega_gate_route_restricted(
+    logits: Tensor,
+    correction_bias: Tensor,
+    vision_bias: Tensor | None,
+    image_mask: Tensor | None,
+    top_k: int,
+    routed_scaling_factor: float,
+    scoring_func: str,
+    normalize: bool,
+    num_groups: int,
+    top_k_groups: int,
+    group_top_k: int,
+    expert_indices: Tensor | None,
+    *,
+    indices: Tensor | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Routing within the best groups of experts, or to `expert_indices`."""
+    z = wide(logits)
+    s = scores_of(z, scoring_func)
+    options = routed_scaling_factor, scoring_func, normalize
+    if expert_indices is not None:
+        given = expert_indices.to(z.device, torch.int64)
+        indices = given.clamp(0, z.shape[-1] - 1)  # on an accelerator they are unchecked
+        return _weigh(z, s.gather(-1, indices).masked_fill(indices != given, torch.nan), indices, *options)
+    if indices is None:
+        merits = biased(s, correction_bias, vision_bias, image_mask)
+        experts = open_experts(merits, num_groups, top_k_groups, group_top_k)
+        indices = experts.gather(-1, select(stage("OpenGroups", merits.gather(-1, experts)), top_k))
+    return _weigh(z, s.gather(-1, indices), indices, *options)
+
+
+def _weigh(
+    z: Tensor, u: Tensor, indices: Tensor, routed_scaling_factor: float, scoring_func: str, normalize: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    u = stage("Gather", u)
     if normalize:
         d = stage("AddEpsilon", stage("ReduceSum", u.sum(-1, keepdim=True)) + EPSILON)
         u = stage("Div", u / d)
@@ -99,7 +148,7 @@ def logits_vjp(
     experts: int,
 ) -> Tensor:
     def scatter(slots: Tensor) -> Tensor:
-        return stage("ZerosLike", slots.new_zeros(*slots.shape[:-1], experts)).scatter(-1, indices, slots)
+        return stage("ZerosLike", slots.new_zeros(*slots.shape[:-1], experts)).scatter_add(-1, indices, slots)
 
     whole_row = scoring_func == "softmax"
     s = scores_of(kept, scoring_func)
@@ -127,6 +176,11 @@ def mega_gate_route_vjp(
     return logits_vjp(d_weights, d_kept, indices, kept, routed_scaling_factor, scoring_func, normalize, experts)
 
 
+def _project(hidden_states: Tensor, weight: Tensor) -> Tensor:
+    hidden = wide(hidden_states)
+    return stage("Project", hidden @ weight.to(hidden.dtype).mT)
+
+
 def mega_gate(
     hidden_states: Tensor,
     weight: Tensor,
@@ -140,10 +194,32 @@ def mega_gate(
     *,
     indices: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    hidden = wide(hidden_states)
-    z = stage("Project", hidden @ weight.to(hidden.dtype).mT)
+    z = _project(hidden_states, weight)
     options = top_k, routed_scaling_factor, scoring_func, normalize
     return z, *mega_gate_route(z, correction_bias, vision_bias, image_mask, *options, indices=indices)
+
+
+def mega_gate_restricted(
+    hidden_states: Tensor,
+    weight: Tensor,
+    correction_bias: Tensor,
+    vision_bias: Tensor | None,
+    image_mask: Tensor | None,
+    top_k: int,
+    routed_scaling_factor: float,
+    scoring_func: str,
+    normalize: bool,
+    num_groups: int,
+    top_k_groups: int,
+    group_top_k: int,
+    expert_indices: Tensor | None,
+    *,
+    indices: Tensor | None = None,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    z = _project(hidden_states, weight)
+    options = top_k, routed_scaling_factor, scoring_func, normalize, num_groups, top_k_groups, group_top_k
+    operands = z, correction_bias, vision_bias, image_mask
+    return z, *mega_gate_route_restricted(*operands, *options, expert_indices, indices=indices)
 
 
 def mega_gate_vjp(

@@ -16,8 +16,13 @@ def _take(rows: Tensor, indices: Tensor) -> Tensor:
     return rows.gather(-2, _across(indices, rows))
 
 
+def dropped_last(indices: Tensor) -> Tensor:
+    """Keys by which a negative index sorts after every expert."""
+    return indices.masked_fill(indices < 0, torch.iinfo(indices.dtype).max)
+
+
 def moe_token_permute(tokens: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:
-    slot_of_row = stage("Sort", indices.flatten(-2).argsort(dim=-1, stable=True))
+    slot_of_row = stage("Sort", dropped_last(indices).flatten(-2).argsort(dim=-1, stable=True))
     permuted = stage("Gather", _take(tokens, slot_of_row // indices.shape[-1]))
     return permuted, stage("Invert", slot_of_row.argsort(dim=-1))
 

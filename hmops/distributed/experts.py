@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
@@ -12,7 +13,7 @@ from hmops.core.checks import check_shape
 from hmops.core.compile_cache import key_by_rank
 from hmops.ops.experts import moe_experts, run_experts
 from hmops.ops.moe import moe_token_permute, moe_token_unpermute
-from hmops.ops.slots import count_slots, spoil_strays
+from hmops.ops.slots import count_slots, slot_weights
 
 _key_by_rank_while_tracing = torch.compiler.assume_constant_result(key_by_rank)
 
@@ -89,13 +90,15 @@ def _exchange(
     # Rows arrive by sender and then by expert. The matmuls want them by expert alone.
     experts = torch.arange(counts.shape[1], device=counts.device).repeat(ranks)
     expert_of_row = experts.repeat_interleave(arriving.flatten(), output_size=sum(received))
+    dropped = len(rows) - sum(sent)  # they are sorted last, and stay here
+    rows = rows[: sum(sent)] if dropped else rows
     rows = _AllToAll.apply(_alike_on_all_ranks(rows, for_rows, weights), sent, received, group)
     rows, order = moe_token_permute(rows, expert_of_row.unsqueeze(-1))
     rows = moe_token_unpermute(run_experts(rows, arriving.sum(0), weights[0].mT, weights[1].mT, limit), order)
     rows = _AllToAll.apply(_alike_on_all_ranks(rows, for_weights, weights), received, sent, group)
     if rows.requires_grad and not all(records):
         rows.register_hook(_refuse_backward)
-    return rows, _alike_on_all_ranks(probs, for_probs, weights)
+    return F.pad(rows, (0, 0, 0, dropped)) if dropped else rows, _alike_on_all_ranks(probs, for_probs, weights)
 
 
 def _expert_parallel(
@@ -107,7 +110,7 @@ def _expert_parallel(
     rows, order = moe_token_permute(tokens, indices)
     counts = count_slots(indices, weights[0].shape[0])
     rows, probs = _exchange(rows, counts, probs, local, limit, weights[0].device_mesh)
-    return moe_token_unpermute(rows, order, spoil_strays(probs, indices, len(counts)))
+    return moe_token_unpermute(rows, order, slot_weights(probs, indices, len(counts)))
 
 
 def distributed_experts(

@@ -9,8 +9,9 @@ from hmops.nn._base import Device, Float32Buffers
 from hmops.nn._options import as_flag, as_number, as_size
 from hmops.nn._sharded import assign, draw, whole
 from hmops.ops.gate import mega_gate
-from hmops.ops.gate.primitives import SCORING_FUNCS
-from hmops.ops.slots import count_slots
+from hmops.ops.gate.losses import sequence_balance_loss, switch_balance_loss
+from hmops.ops.gate.primitives import check_groups, check_scoring_func
+from hmops.ops.slots import DROPPED, count_slots
 
 
 class MegaGate(Float32Buffers):
@@ -22,6 +23,8 @@ class MegaGate(Float32Buffers):
 
     bias: Tensor
     bias_vl: Tensor | None
+    # For a gate that was pickled without them.
+    normalize, num_groups, top_k_groups, group_top_k = True, 1, 1, 2
 
     def __init__(
         self,
@@ -34,6 +37,10 @@ class MegaGate(Float32Buffers):
         vision_enabled: bool = False,
         initializer_range: float = 0.02,
         normalize_top1: bool = False,
+        normalize: bool = True,
+        num_groups: int = 1,
+        top_k_groups: int = 1,
+        group_top_k: int = 2,
         device: Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -41,12 +48,17 @@ class MegaGate(Float32Buffers):
         self.hidden_size = as_size("MegaGate: hidden_size", hidden_size)
         self.num_experts = as_size("MegaGate: num_experts", num_experts)
         self.top_k = as_size("MegaGate: top_k", top_k, self.num_experts)
-        if scoring_func not in SCORING_FUNCS:
-            raise ValueError(f"MegaGate: scoring_func is {scoring_func!r}, expected one of {', '.join(SCORING_FUNCS)}")
+        self.num_groups = as_size("MegaGate: num_groups", num_groups)
+        self.top_k_groups = as_size("MegaGate: top_k_groups", top_k_groups, self.num_groups)
+        self.group_top_k = as_size("MegaGate: group_top_k", group_top_k)
+        if self.num_groups > 1:
+            check_groups(self.num_experts, self.top_k, self.num_groups, self.top_k_groups, self.group_top_k)
+        check_scoring_func("MegaGate: scoring_func", scoring_func)
         self.scoring_func = scoring_func
         self.routed_scaling_factor = float(as_number("MegaGate: routed_scaling_factor", routed_scaling_factor))
         self.vision_enabled = as_flag("MegaGate: vision_enabled", vision_enabled)
         self.normalize_top1 = as_flag("MegaGate: normalize_top1", normalize_top1)
+        self.normalize = as_flag("MegaGate: normalize", normalize)
         self.initializer_range = as_number("MegaGate: initializer_range", initializer_range, 0)
         self.weight = nn.Parameter(torch.empty(self.num_experts, self.hidden_size, device=device, dtype=dtype))
         self.register_buffer("bias", torch.empty(self.num_experts, device=device, dtype=torch.float32))
@@ -59,8 +71,13 @@ class MegaGate(Float32Buffers):
         for bias in self.buffers():
             nn.init.zeros_(bias)
 
-    def forward(self, hidden_states: Tensor, image_mask: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
-        """Logits [T, E], routing weights [T, K] and expert indices [T, K] for `hidden_states` [..., H]."""
+    def forward(
+        self, hidden_states: Tensor, image_mask: Tensor | None = None, expert_indices: Tensor | None = None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Logits [T, E], routing weights [T, K] and expert indices [T, K] for `hidden_states` [..., H].
+
+        `expert_indices` [T, K] replace the gate's own choice.
+        """
         if self.bias.dtype != torch.float32:
             self._restore_buffers()
         return mega_gate(
@@ -73,7 +90,34 @@ class MegaGate(Float32Buffers):
             routed_scaling_factor=self.routed_scaling_factor,
             scoring_func=self.scoring_func,
             normalize_top1=self.normalize_top1,
+            normalize=self.normalize,
+            num_groups=self.num_groups,
+            top_k_groups=self.top_k_groups,
+            group_top_k=self.group_top_k,
+            expert_indices=expert_indices,
         )
+
+    def balance_loss(
+        self, logits: Tensor, expert_indices: Tensor, *, sequence_length: int | None = None, mask: Tensor | None = None
+    ) -> Tensor:
+        """`switch_balance_loss` of what `forward` gave, or with a `sequence_length`, `sequence_balance_loss`.
+
+        `mask` marks the real tokens, in any shape.
+        """
+        op = "MegaGate.balance_loss"
+        for name, value in {"logits": logits, "expert_indices": expert_indices}.items():
+            check_tensor(op, name, value)
+            check_shape(f"{op}: {name}", value, logits.shape[0], "E or K")
+        if isinstance(mask, Tensor):
+            check_shape(f"{op}: mask, flattened,", mask := mask.flatten(), len(logits))
+        if sequence_length is None:
+            return switch_balance_loss(logits, expert_indices, scoring_func=self.scoring_func, mask=mask)
+        if sequence_length < 1 or logits.shape[0] % sequence_length:
+            raise ValueError(f"{op}: sequence_length is {sequence_length}, expected it to divide {len(logits)} tokens")
+        sequences = logits.shape[0] // sequence_length, sequence_length
+        mask = mask.view(sequences) if isinstance(mask, Tensor) else mask
+        routing = logits.unflatten(0, sequences), expert_indices.unflatten(0, sequences)
+        return sequence_balance_loss(*routing, scoring_func=self.scoring_func, mask=mask)
 
     @torch.no_grad()
     def update_bias(
@@ -103,9 +147,9 @@ class MegaGate(Float32Buffers):
             image_mask = whole(image_mask)
             check_dtype("MegaGate.update_bias: image_mask", image_mask, torch.bool)
             check_shape("MegaGate.update_bias: image_mask, flattened,", image_mask.flatten(), len(expert_indices))
-            expert_indices = 2 * expert_indices + image_mask.reshape(-1, 1)
-        elif self.bias_vl is not None:
-            expert_indices = 2 * expert_indices
+        if self.bias_vl is not None:
+            slots = 2 * expert_indices + (0 if image_mask is None else image_mask.reshape(-1, 1))
+            expert_indices = slots.masked_fill(expert_indices == DROPPED, DROPPED)
         with reported_as("MegaGate.update_bias"):
             loads = count_slots(expert_indices, len(biases) * self.num_experts)
         if group is not None:
@@ -116,4 +160,5 @@ class MegaGate(Float32Buffers):
 
     def extra_repr(self) -> str:
         names = "hidden_size", "num_experts", "top_k", "scoring_func", "routed_scaling_factor", "vision_enabled"
-        return ", ".join(f"{name}={getattr(self, name)!r}" for name in names)
+        groups = ("num_groups", "top_k_groups", "group_top_k") if self.num_groups > 1 else ()
+        return ", ".join(f"{name}={getattr(self, name)!r}" for name in (*names, *groups))

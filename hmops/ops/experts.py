@@ -5,7 +5,7 @@ from torch import Tensor
 from hmops.core.checks import check_shape, check_tensor, reported_as
 from hmops.ops.grouped_matmul import grouped_matmul
 from hmops.ops.moe import moe_token_permute, moe_token_unpermute, swiglu
-from hmops.ops.slots import count_slots, spoil_strays
+from hmops.ops.slots import count_slots, slot_weights
 
 
 def moe_experts(
@@ -17,10 +17,11 @@ def moe_experts(
     *,
     limit: float | None = None,
 ) -> Tensor:
-    """Run each token through its K experts, and sum their results by weight. It drops no token and makes no host sync.
+    """Run each token through its K experts, and sum their results by weight. An index of -1 adds nothing.
 
     `hidden_states` [..., H] is T rows; `expert_indices` and `routing_weights` are [T, K], as the gate returns them.
     `gate_up_weight` is [E, H, 2·I] and `down_weight` [E, I, H]; transposed views cost nothing. `limit` is swiglu's.
+    It has no capacity limit, and makes no host sync.
     """
     named = {"hidden_states": hidden_states, "expert_indices": expert_indices, "routing_weights": routing_weights}
     for name, value in (named | {"gate_up_weight": gate_up_weight, "down_weight": down_weight}).items():
@@ -36,7 +37,7 @@ def moe_experts(
     with reported_as("moe_experts"):
         permuted, sorted_indices = moe_token_permute(tokens, expert_indices)
         outputs = run_experts(permuted, count_slots(expert_indices, experts), gate_up_weight, down_weight, limit)
-        routing_weights = spoil_strays(routing_weights, expert_indices, experts)
+        routing_weights = slot_weights(routing_weights, expert_indices, experts)
         return moe_token_unpermute(outputs, sorted_indices, routing_weights).view(hidden_states.shape)
 
 

@@ -8,36 +8,46 @@ from torch import Tensor
 from hmops.core.checks import is_dtensor
 from hmops.core.storage import check_storage
 
+DROPPED = -1  # the expert index of a slot that goes to none
 _MOST_IN_INT32 = 2**31 - 1
 
 
-def count_slots(expert_indices: Tensor, experts: int) -> Tensor:
-    """How many slots name each expert, as int64. An index out of range raises, except on an NPU: see `spoil_strays`."""
+def count_slots(expert_indices: Tensor, experts: int, start_dim: int = 0) -> Tensor:
+    """How many slots name each expert, as int64, over the axes from `start_dim` on. Dropped ones are left out.
+
+    Any other index out of range raises, except on an NPU: see `spoil_strays`.
+    """
     if is_dtensor(expert_indices):  # every rank needs the counts of all
         expert_indices = expert_indices.full_tensor()  # type: ignore[attr-defined]
-    return torch.ops.hmops._count_slots(expert_indices.flatten().long(), experts)
+    return torch.ops.hmops._count_slots(expert_indices.flatten(start_dim).long(), experts)
 
 
-def spoil_strays(routing_weights: Tensor, expert_indices: Tensor, experts: int) -> Tensor:
-    """On an NPU, NaN for the weight of each slot whose index is out of range. Raising there would cost a host sync."""
+def slot_weights(routing_weights: Tensor, expert_indices: Tensor, experts: int) -> Tensor:
+    """Zero for a dropped slot, whose weight may be NaN."""
+    return spoil_strays(routing_weights.masked_fill(expert_indices == DROPPED, 0), expert_indices, experts)
+
+
+def spoil_strays(values: Tensor, expert_indices: Tensor, experts: int) -> Tensor:
+    """On an NPU, NaN in the rows of the tokens that have an index out of range. Raising would cost a host sync."""
     if expert_indices.device.type != "npu":
-        return routing_weights
-    return routing_weights.masked_fill(expert_indices.clamp(0, experts - 1) != expert_indices, torch.nan)
+        return values
+    is_stray = expert_indices.clamp(DROPPED, experts - 1) != expert_indices
+    return values.masked_fill(is_stray.any(-1, keepdim=True), torch.nan)
 
 
 def count_in_int32(slots: Tensor, experts: int) -> Tensor:
     """Ascend scatters int64 on its slow AI CPU, and int32 on the AI Core, where we cannot count on a bounds check.
 
-    A stray index counts for the nearest expert, beside which it also sorts, so that no other slot changes its group.
+    A stray index counts for no expert. It sorts after them all, so that no other slot changes its group.
     """
-    parts = slots.clamp(0, experts - 1).split(_MOST_IN_INT32, -1)
-    first, *others = (_scatter_ones(part, experts, torch.int32).long() for part in parts)
-    return sum(others, first)
+    parts = slots.clamp(DROPPED, experts).split(_MOST_IN_INT32, -1)
+    first, *others = (_scatter_ones(part, experts + 1, torch.int32)[..., :-1].long() for part in parts)
+    return sum(others, first).contiguous()
 
 
 def _scatter_ones(slots: Tensor, experts: int, dtype: torch.dtype) -> Tensor:
-    counts = slots.new_zeros(*slots.shape[:-1], experts, dtype=dtype)
-    return counts.scatter_add_(-1, slots, torch.ones_like(slots, dtype=dtype))
+    counts = slots.new_zeros(*slots.shape[:-1], 1 + experts, dtype=dtype)
+    return counts.scatter_add_(-1, slots - DROPPED, torch.ones_like(slots, dtype=dtype))[..., 1:]
 
 
 def _count(slots: Tensor, experts: int) -> Tensor:
@@ -45,11 +55,11 @@ def _count(slots: Tensor, experts: int) -> Tensor:
     if slots.device.type == "npu":
         return count_in_int32(slots, experts)
     try:
-        return _scatter_ones(slots, experts, torch.int64)
+        return _scatter_ones(slots, experts, torch.int64).clone(memory_format=torch.contiguous_format)
     except RuntimeError as error:
         if "out of bounds" not in str(error):
             raise
-        raise ValueError(f"count_slots: expert_indices is out of range, expected expert numbers: {error}") from None
+        raise ValueError("count_slots: expert_indices is out of range, expected expert numbers or -1") from None
 
 
 def _count_samples(info: Any, in_dims: tuple[int, None], slots: Tensor, experts: int) -> tuple[Tensor, int]:

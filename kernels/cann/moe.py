@@ -11,6 +11,7 @@ from hmops.kernels.cann.operands import dense
 from hmops.kernels.cann.vendor import VendorOp, chip
 from hmops.kernels.interface import Kernel, Spec
 from hmops.kernels.transfer import upload
+from hmops.reference.moe import dropped_last
 
 _PERMUTE = VendorOp("npu_moe_token_permute")
 _PERMUTE_BACKWARD = VendorOp("npu_moe_token_permute_grad")
@@ -22,7 +23,8 @@ _MAX_SLOTS = 2**24 - 2
 
 
 def _permute(tokens: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:
-    return _PERMUTE(dense(tokens), dense(indices))
+    """The vendor sorts only numbers from 0 to `_MAX_SLOTS`."""
+    return _PERMUTE(dense(tokens), dense(dropped_last(indices).clamp(max=_MAX_SLOTS)))
 
 
 def _permute_backward(d_permuted: Tensor, sorted_indices: Tensor, indices: Tensor) -> Tensor:

@@ -17,9 +17,17 @@ def route(
     scoring_func: str,
     normalize: bool,
     out: Any,
+    num_groups: int = 1,
+    top_k_groups: int = 1,
+    group_top_k: int = 1,
+    expert_indices: Tensor | None = None,
 ) -> None:
     options = routed_scaling_factor, scoring_func, normalize
-    native.mega_gate_route(logits, correction_bias, vision_bias, image_mask, *options, *out)
+    if expert_indices is None:
+        groups = num_groups, top_k_groups, group_top_k
+        native.mega_gate_route(logits, correction_bias, vision_bias, image_mask, *options, *groups, *out)
+    else:
+        native.mega_gate_route_given(logits, expert_indices.cpu(), *options, *out)
 
 
 def route_backward(
@@ -36,19 +44,9 @@ def route_backward(
     native.mega_gate_route_backward(d_weights, d_kept, indices, kept, *options, *out)
 
 
-def gate(
-    hidden_states: Tensor,
-    weight: Tensor,
-    correction_bias: Tensor,
-    vision_bias: Tensor | None,
-    image_mask: Tensor | None,
-    routed_scaling_factor: float,
-    scoring_func: str,
-    normalize: bool,
-    out: Any,
-) -> None:
+def gate(hidden_states: Tensor, weight: Tensor, top_k: int, out: Any, **routing: Any) -> None:
     native.mega_gate_logits(hidden_states, weight, out.logits)
-    route(out.logits, correction_bias, vision_bias, image_mask, routed_scaling_factor, scoring_func, normalize, out[1:])
+    route(out.logits, out=out[1:], **routing)
 
 
 def gate_backward(
@@ -73,4 +71,7 @@ KERNELS = {
     "mega_gate_route_backward": Kernel(route_backward),
     "mega_gate": Kernel(gate, takes_samples=True),
     "mega_gate_backward": Kernel(gate_backward, takes_samples=True),
+}
+KERNELS |= {
+    f"{op}_restricted{way}": KERNELS[op + way] for op in ("mega_gate", "mega_gate_route") for way in ("", "_backward")
 }

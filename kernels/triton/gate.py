@@ -1,5 +1,6 @@
 """The gate: a matmul, and one launch for Route or for RouteGrad."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from hmops.kernels.interface import Spec
 from hmops.kernels.triton.chips import Chip, cover, tile_count
 from hmops.kernels.triton.device import gate as device
 from hmops.kernels.triton.launch import chip_for, launch
-from hmops.kernels.triton.operands import dense, over_samples, rows_of, samples_of
+from hmops.kernels.triton.operands import dense, list_on, over_samples, rows_of, samples_of
 from hmops.kernels.triton.products import by_rows, over_tokens, terms_of
 
 _BYTES_PER_LOGIT = 64
@@ -27,13 +28,17 @@ def _launch(
     routed_scaling_factor: float,
     scoring_func: str,
     normalize: bool,
+    tiles: Mapping[str, int | None] = {},
     **_: Any,
 ) -> None:
     chip, (samples, tokens, experts) = chip_for(logits), logits.shape
-    rows = max(1, _most_experts(chip) // max(cover(experts), 4 * cover(top_k)))
+    groups = tiles.get("GROUPS")
+    rows = max(
+        1, _most_experts(chip) // max(cover(experts) * (2 if groups else 1), 4 * cover(top_k), 4 * (groups or 0))
+    )
     launch(
         kernel, (min(chip.vector_programs, samples * tile_count(tokens, rows)),), *args, tokens, experts, top_k,
-        routed_scaling_factor, scoring_func, normalize, ROWS=rows, EXPERTS=cover(experts), SLOTS=cover(top_k),
+        routed_scaling_factor, scoring_func, normalize, ROWS=rows, EXPERTS=cover(experts), SLOTS=cover(top_k), **tiles,
     )  # fmt: skip
 
 
@@ -43,15 +48,22 @@ def mega_gate_route(
     vision_bias: Tensor | None,
     image_mask: Tensor | None,
     out: Any,
+    num_groups: int = 1,
+    top_k_groups: int = 1,
+    group_top_k: int = 1,
+    expert_indices: Tensor | None = None,
     **options: Any,
 ) -> None:
     vision: tuple[Tensor | None, ...] = None, None
     if vision_bias is not None and image_mask is not None:
         vision = dense(vision_bias), image_mask.contiguous().view(torch.int8)
-    outputs = out.weights, out.indices, out.kept
+    given = list_on(logits.device, expert_indices)
+    choice = None if given is None else given.float(), num_groups, top_k_groups, group_top_k
+    tiles = {"GROUPS": cover(num_groups) if top_k_groups < num_groups and given is None else None}
     _launch(
-        device.route, logits, *outputs, *samples_of(logits), dense(correction_bias), *vision, len(logits), **options
-    )
+        device.route, logits, out.weights, out.indices, out.kept, *samples_of(logits), dense(correction_bias), *vision,
+        *choice, len(logits), tiles=tiles, **options,
+    )  # fmt: skip
 
 
 def mega_gate(hidden_states: Tensor, weight: Tensor, out: Any, **call: Any) -> None:
@@ -102,8 +114,11 @@ def _too_large(operand: Spec, experts: int, top_k: int) -> str | None:
     return f"needs top_k of at most {most // 4}, not {top_k}" if top_k > most // 4 else None
 
 
-def _declines(correction_bias: Spec, top_k: int, **_: Any) -> str | None:
-    return _too_large(correction_bias, correction_bias.shape[0], top_k)
+def _declines(correction_bias: Spec, top_k: int, num_groups: int = 1, **_: Any) -> str | None:
+    (experts,), most = correction_bias.shape, _most_experts(chip_for(correction_bias))
+    if num_groups > 1 and (experts > most // 2 or num_groups > most // 4):
+        return f"needs at most {most // 2} experts in {most // 4} groups, not {experts} in {num_groups}"
+    return _too_large(correction_bias, experts, top_k)
 
 
 def _gate_backward_declines(weight: Spec, top_k: int, **_: Any) -> str | None:
@@ -119,4 +134,7 @@ KERNELS = {
     "mega_gate_route": over_samples(mega_gate_route, "logits", 2, _declines),
     "mega_gate_backward": over_samples(mega_gate_backward, "kept", 2, _gate_backward_declines),
     "mega_gate_route_backward": over_samples(mega_gate_route_backward, "kept", 2, _route_backward_declines),
+}
+KERNELS |= {
+    f"{op}_restricted{way}": KERNELS[op + way] for op in ("mega_gate", "mega_gate_route") for way in ("", "_backward")
 }

@@ -9,6 +9,7 @@ from hmops.kernels.triton.chips import cover, tile_count
 from hmops.kernels.triton.device import moe as device
 from hmops.kernels.triton.launch import chip_for, launch
 from hmops.kernels.triton.operands import dense_wide, distinct, list_on, over_samples, rows_of, samples_of
+from hmops.reference.moe import dropped_last
 
 
 def _swiglu(target: Tensor, d_y: Tensor | None, x: Tensor, limit: float | None) -> None:
@@ -58,7 +59,7 @@ def _argsort_as_floats(integers: Tensor) -> Tensor:
 
 
 def moe_token_permute(tokens: Tensor, indices: Tensor, out: Any) -> None:
-    experts = distinct(indices).flatten(1)
+    experts = dropped_last(distinct(indices)).flatten(1)
     order = experts.argsort(dim=1, stable=True) if chip_for(tokens).sorts_integers else _argsort_as_floats(experts)
     slot_of_row = order.expand_as(out.sorted_indices).contiguous()
     _move_rows(device.permute_rows, tokens, order.shape[1], *out, *samples_of(tokens), slot_of_row)

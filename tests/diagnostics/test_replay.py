@@ -137,3 +137,17 @@ def test_a_call_that_cannot_be_replayed_says_why(tmp_path):
 def test_a_replay_is_not_captured(tmp_path):
     (call,) = captured(tmp_path / "first", route, torch.ones(1, 4)).calls
     assert captured(tmp_path / "second", diagnostics.replay, call).calls == ()
+
+
+@pytest.mark.parametrize(("rival", "agrees"), [(1 - 1e-7, True), (0.9, False)])
+def test_a_group_that_ties_within_rounding_may_be_chosen(tmp_path, rival, agrees):
+    def second_group(weights, indices, kept):
+        indices += 2
+        kept.copy_(logits[:, 2:])
+        weights.copy_(kept.sigmoid())
+
+    logits = torch.tensor([[1, 0, rival, 0]])
+    options = {"top_k": 2, "routed_scaling_factor": 1.0, "scoring_func": "sigmoid", "normalize": False, "num_groups": 2}
+    with spoiled(hmops.primitives.mega_gate_route_restricted, second_group), hmops.backend("spoiled"):
+        (call,) = captured(tmp_path, lambda: hmops.mega_gate_route(logits, torch.zeros(4), **options)).calls
+    assert diagnostics.replay(call).agrees == agrees

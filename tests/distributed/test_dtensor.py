@@ -24,7 +24,8 @@ R, S0, S1, S2 = Replicate(), Shard(0), Shard(1), Shard(2)
 FREE = [
     ("mega_gate", [S0, R, None, None, S0], [S0] * 3),
     ("mega_gate_route", [S0, None], [S0] * 2),
-    ("mega_gate_route-softmax", [S0, R], [S0] * 2),
+    ("mega_gate-groups", [S0, R, None], [S0] * 3),
+    ("mega_gate_route-given-softmax", [S0, R, S0], [S0] * 2),
     ("grouped_matmul", [S0, R, R, None], [S0]),
     ("grouped_matmul", [R, S0, S0, None], [Partial()]),
     ("grouped_matmul", [R, S2, S1, R], [S1]),
@@ -110,6 +111,19 @@ def _gathering_ops_stay_sharded():
 
 def test_ops_that_gather_give_sharded_tokens_back(on_two_ranks):
     on_two_ranks(_gathering_ops_stay_sharded)
+
+
+def _balance_losses():
+    def losses(logits, indices, mask):
+        switch = hmops.switch_balance_loss(logits[:, 0], indices[:, 0])
+        return switch, hmops.sequence_balance_loss(logits, indices, mask=mask), hmops.router_z_loss(logits, mask=mask)
+
+    for placement in (S0, S1):
+        compare(losses, [torch.randn(3, 5, 4), torch.randint(4, (3, 5, 2)), torch.rand(3, 5) < 0.7], 1, [placement] * 3)
+
+
+def test_the_balance_losses_are_those_of_all_the_tokens(on_two_ranks):
+    on_two_ranks(_balance_losses)
 
 
 def _empty_rank():

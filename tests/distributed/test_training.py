@@ -75,8 +75,10 @@ def test_fsdp_shards_the_experts_again(on_four_ranks):
     on_four_ranks(_fsdp, 2)
 
 
-def _expert_parallel(first_share, highest, average, run):
+def _expert_parallel(first_share, highest, average, run, dropped=()):
     single, x, indices, probs = experts_and_inputs(9, highest)
+    for slot in dropped:
+        indices.view(-1)[slot], probs.view(-1)[slot] = -1, torch.nan
     sharded = copy.deepcopy(single).shard(mesh_of(2), average_gradients=average)
     assert sharded.down_proj.to_local().shape == (2, 6, 5)
     mine = slice(first_share, None) if dist.get_rank() else slice(first_share)
@@ -257,3 +259,8 @@ def test_example_learns_alike_on_one_rank_and_two():
     first, last = example_losses(2)
     assert last < first - 1
     assert [first, last] == pytest.approx(example_losses(1), abs=2e-3)
+
+
+@pytest.mark.parametrize("dropped", [(0, 7, 8, 17), tuple(range(8))], ids=["some", "a rank's all"])
+def test_dropped_slots_do_not_travel(on_two_ranks, dropped):
+    on_two_ranks(_expert_parallel, 4, 4, False, eager, dropped)

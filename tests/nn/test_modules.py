@@ -57,6 +57,18 @@ def test_bias_update():
     assert (gate.bias.tolist(), gate.bias_vl.tolist()) == ([-1.5, -1, 1, 1.5], [1, 1, -1, -1])
 
 
+@pytest.mark.parametrize("vision_enabled", [False, True])
+def test_bias_update_does_not_count_dropped_slots(vision_enabled):
+    gate = MegaGate(**GATE, vision_enabled=vision_enabled)
+    gate.update_bias(torch.tensor([[0, -1], [-1, -1], [0, 1], [-1, 2]]), 1)
+    assert gate.bias.tolist() == [-1, 0, 0, 1]
+
+
+def test_the_gate_takes_given_experts():
+    given = torch.tensor([[3, 0], [1, 1]])
+    assert torch.equal(MegaGate(**GATE)(torch.randn(2, 8), expert_indices=given)[2], given)
+
+
 def test_bias_updates_balance_the_load():
     gate, x = MegaGate(**GATE, initializer_range=0.3), torch.randn(400, 8) + 2
 

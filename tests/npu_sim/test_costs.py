@@ -79,10 +79,11 @@ def test_slot_counts_are_exact_past_float32():
     assert count_slots(indices, 3).tolist() == [0, 2**24 + 1, 0]
 
 
-def test_an_index_out_of_range_gives_nan_and_touches_no_other_token():
+@pytest.mark.parametrize("stray", [4, -2, 2**40])
+def test_an_index_out_of_range_gives_nan_and_touches_no_other_token(stray):
     x, weights, gate_up, down, indices = NAMED["moe_experts"].args(torch.bfloat16, "npu")
     expected = hmops.moe_experts(x, indices, weights, gate_up, down).cpu()
-    indices[2, 0] = 4
+    indices[2, 0] = stray
     expected[2] = torch.nan
     torch.testing.assert_close(hmops.moe_experts(x, indices, weights, gate_up, down).cpu(), expected, equal_nan=True)
 
@@ -98,3 +99,19 @@ def test_lengths_on_the_host_under_compile_and_vmap():
     torch.testing.assert_close(compiled(lengths[0], *operands).cpu(), expected[0])
     with audit.recorded():  # a count for each sample has to be uploaded
         torch.testing.assert_close(torch.vmap(lambda row: loss(row, *operands))(lengths).cpu(), expected)
+
+
+@pytest.mark.parametrize("backend", ["triton", "reference"])
+def test_a_given_expert_out_of_range_gives_nan_weights(backend):
+    options = {"top_k": 1, "routed_scaling_factor": 1.0, "expert_indices": torch.tensor([[-1], [2], [2**32]]).to("npu")}
+    with hmops.backend(backend):
+        weights, indices = hmops.mega_gate_route(ones(3, 4), ones(4), **options)
+    assert (weights.cpu().isnan().tolist(), indices.cpu().tolist()) == ([[True], [False], [True]], [[0], [2], [3]])
+
+
+def test_the_balance_losses_cost_no_sync():
+    logits, indices, mask = ones(2, 3, 4), ones(2, 3, 2).long(), ones(2, 3).bool()
+    with audit.recorded() as found:
+        loss = hmops.sequence_balance_loss(logits, indices, mask=mask) + hmops.router_z_loss(logits, mask=mask)
+    assert found == []
+    torch.testing.assert_close(loss.cpu(), 1 + torch.ones(4).logsumexp(0) ** 2)

@@ -18,7 +18,7 @@ def test_a_scan_by_reductions_is_exact(count):
 def test_counts_in_int32_are_exact_beyond_its_range(monkeypatch):
     monkeypatch.setattr(slots, "_MOST_IN_INT32", 3)
     indices = torch.tensor([[2, 0, 2, 2, 3, 2, 2], [-(2**40), 1, 1, 2**32, 4, 0, 1]])
-    assert slots.count_in_int32(indices, 4).tolist() == [[1, 0, 5, 1], [2, 3, 0, 2]]
+    assert slots.count_in_int32(indices, 4).tolist() == [[1, 0, 5, 1], [1, 3, 0, 0]]
     assert slots.count_in_int32(indices[0, :0], 2).tolist() == [0, 0]
 
 
@@ -31,7 +31,7 @@ def test_counts_under_vmap():
 @pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])
 def test_compiled_code_names_an_index_out_of_range(compiler):
     compiled = torch.compile(hmops.moe_experts, fullgraph=True, backend=compiler)
-    for stray in (2, -1):
+    for stray in (2, -2):
         with pytest.raises(ValueError, match="expert_indices is out of range"):
             compiled(
                 torch.ones(1, 4), torch.tensor([[stray]]), torch.ones(1, 1), torch.ones(2, 4, 6), torch.ones(2, 3, 4)

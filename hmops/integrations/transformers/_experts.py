@@ -11,7 +11,8 @@ from transformers.models.deepseek_v4.modeling_deepseek_v4 import DeepseekV4Exper
 from hmops.integrations.transformers._hooks import has_own_hooks
 from hmops.ops.grouped_matmul import grouped_matmul
 from hmops.ops.moe import moe_token_permute, moe_token_unpermute, swiglu
-from hmops.ops.slots import count_slots, spoil_strays
+from hmops.ops.slots import DROPPED, count_slots, slot_weights
+from hmops.reference.moe import dropped_last
 
 # The gates known to be SwiGLU. Any other is run as the model wrote it.
 _PLAIN_GATE = getattr(moe, "_default_apply_gate", None)
@@ -22,9 +23,8 @@ _SILUS = nn.SiLU, SiLUActivation
 def experts_forward(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     """`hidden_states` is [T, H]. The index E marks a slot that belongs to another rank, and adds nothing."""
     experts = self.down_proj.shape[0]
-    # Such slots sort past the last group, where grouped_matmul gives zeros.
-    sizes = count_slots(top_k_index, experts + 1)[:experts]
-    top_k_weights = spoil_strays(top_k_weights, top_k_index, experts + 1)
+    top_k_index = top_k_index.masked_fill(top_k_index == experts, DROPPED)
+    sizes, top_k_weights = count_slots(top_k_index, experts), slot_weights(top_k_weights, top_k_index, experts)
 
     def project(rows: Tensor, name: str) -> Tensor:
         weight = getattr(self, name)
@@ -35,8 +35,9 @@ def experts_forward(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k
     inner = _gate(self, project(rows, "gate_up_proj")) if self.has_gate else self.act_fn(project(rows, "up_proj"))
     rows = project(inner, "down_proj")
     if self.has_post_expert_norm:
-        rows = self._apply_post_expert_norm(rows, top_k_index.flatten().sort().values.clamp(max=experts - 1))
-        top_k_weights = top_k_weights.masked_fill(top_k_index == experts, 0)  # a norm may not keep zeros zero
+        rows = self._apply_post_expert_norm(
+            rows, dropped_last(top_k_index).flatten().sort().values.clamp(max=experts - 1)
+        )
     return moe_token_unpermute(rows, sorted_indices, top_k_weights).to(hidden_states.dtype)
 
 

@@ -1,10 +1,12 @@
 """The mixture-of-experts gate."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from hmops.core.checks import check_shape, check_tensor
-from hmops.ops.gate.primitives import gate_op, route_op
+from hmops.core.checks import check_shape, check_tensor, reported_as
+from hmops.ops.gate.primitives import gate_op, restricted_gate_op, restricted_route_op, route_op
 from hmops.ops.gate_plan import MegaGatePlan
 
 
@@ -20,6 +22,11 @@ def mega_gate(
     routed_scaling_factor: float,
     scoring_func: str = "sqrtsoftplus",
     normalize_top1: bool = False,
+    normalize: bool = True,
+    num_groups: int = 1,
+    top_k_groups: int = 1,
+    group_top_k: int = 2,
+    expert_indices: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Project tokens onto experts and route each to its `top_k` best.
 
@@ -29,8 +36,12 @@ def mega_gate(
     hidden, mask = _as_rows("mega_gate", "hidden_states", hidden_states, image_mask)
     if plan is not None:
         _check_plan(plan, hidden.device)
-    options = top_k, routed_scaling_factor, scoring_func, normalize_top1 or top_k != 1
-    return gate_op(hidden, weight, correction_bias, vision_bias, mask, *options)[:3]
+    options = top_k, routed_scaling_factor, scoring_func, normalize and (normalize_top1 or top_k != 1)
+    operands = hidden, weight, correction_bias, vision_bias, mask
+    if not (restriction := _restriction(num_groups, top_k_groups, group_top_k, expert_indices)):
+        return gate_op(*operands, *options)[:3]
+    with reported_as("mega_gate"):
+        return restricted_gate_op(*operands, *options, *restriction)[:3]
 
 
 def mega_gate_route(
@@ -43,17 +54,37 @@ def mega_gate_route(
     routed_scaling_factor: float,
     scoring_func: str = "sqrtsoftplus",
     normalize_top1: bool = False,
+    normalize: bool = True,
+    num_groups: int = 1,
+    top_k_groups: int = 1,
+    group_top_k: int = 2,
+    expert_indices: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Route each row of `logits` [T, E] to the `top_k` experts with the largest score + bias.
 
     The bias [E] is `vision_bias` where `image_mask` [T] is set, else `correction_bias`; it only selects, and gets no
     gradient. The chosen scores are scaled to sum to `routed_scaling_factor`, but for K = 1 are only multiplied by it,
-    unless `normalize_top1`. Slots fall by biased score, and ties go to the lower expert.
+    unless `normalize_top1`; `normalize=False` does that at every K. Slots fall by biased score, and ties go to the
+    lower expert.
+
+    With `num_groups`, the experts form that many equal runs, and only the `top_k_groups` best may be chosen from. A
+    run's merit is the sum of its `group_top_k` largest biased scores. `expert_indices` [T, K] replace the choice.
     Returns routing weights [T, K], wide, and expert indices [T, K].
     """
     logits, mask = _as_rows("mega_gate_route", "logits", logits, image_mask)
-    options = top_k, routed_scaling_factor, scoring_func, normalize_top1 or top_k != 1
-    return route_op(logits, correction_bias, vision_bias, mask, *options)[:2]
+    options = top_k, routed_scaling_factor, scoring_func, normalize and (normalize_top1 or top_k != 1)
+    operands = logits, correction_bias, vision_bias, mask
+    if not (restriction := _restriction(num_groups, top_k_groups, group_top_k, expert_indices)):
+        return route_op(*operands, *options)[:2]
+    with reported_as("mega_gate_route"):
+        return restricted_route_op(*operands, *options, *restriction)[:2]
+
+
+def _restriction(num_groups: int, top_k_groups: int, group_top_k: int, given: Tensor | None) -> tuple[Any, ...]:
+    """The restricted primitives' further arguments, or none. One group needs no merit, and may have one expert."""
+    if num_groups == 1 and top_k_groups == 1:
+        return () if given is None else (1, 1, 1, given)
+    return num_groups, top_k_groups, group_top_k, given
 
 
 def _as_rows(op: str, name: str, tokens: Tensor, image_mask: Tensor | None) -> tuple[Tensor, Tensor | None]:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hmops.core.checks import check_dtype, check_floats, check_range, check_shape
+from hmops.core.checks import INTEGERS, check_dtype, check_floats, check_range, check_shape
 from hmops.core.choice import warn_once
 from hmops.core.define import define_op
 from hmops.kernels.interface import Spec
@@ -17,6 +17,23 @@ from hmops.reference.precision import wide, wide_dtype
 SCORING_FUNCS = ("sqrtsoftplus", "sigmoid", "softmax")
 
 
+def check_scoring_func(name: str, value: str) -> None:
+    if value not in SCORING_FUNCS:
+        raise ValueError(f"{name} is {value!r}, expected one of {', '.join(SCORING_FUNCS)}")
+
+
+def check_groups(experts: int, top_k: int, num_groups: int, top_k_groups: int, group_top_k: int) -> None:
+    check_range("num_groups", num_groups, 1, experts)
+    if experts % num_groups:
+        raise ValueError(f"num_groups is {num_groups}, expected it to divide the {experts} experts")
+    check_range("top_k_groups", top_k_groups, 1, num_groups)
+    check_range("group_top_k", group_top_k, 1, experts // num_groups)
+    if top_k > (most := top_k_groups * (experts // num_groups)):
+        raise ValueError(
+            f"top_k is {top_k}, expected at most the {most} experts of top_k_groups = {top_k_groups} groups"
+        )
+
+
 def _route_shapes(
     logits: Spec,
     correction_bias: Spec,
@@ -25,6 +42,11 @@ def _route_shapes(
     top_k: int,
     routed_scaling_factor: float,
     scoring_func: str,
+    num_groups: int = 1,
+    top_k_groups: int = 1,
+    group_top_k: int = 1,
+    expert_indices: Spec | None = None,
+    **_: Any,
 ) -> tuple[Spec, Spec, Spec]:
     check_floats("logits", logits, ..., "E")
     *tokens, experts = logits.shape
@@ -37,28 +59,27 @@ def _route_shapes(
             warn_once("hmops' gate ignores image_mask, because vision_bias is None")
     check_range("top_k", top_k, 1, experts)
     check_range("routed_scaling_factor", routed_scaling_factor)
-    if scoring_func not in SCORING_FUNCS:
-        raise ValueError(f"scoring_func is {scoring_func!r}, expected one of {', '.join(SCORING_FUNCS)}")
+    check_scoring_func("scoring_func", scoring_func)
+    check_groups(experts, top_k, num_groups, top_k_groups, group_top_k)
+    if expert_indices is not None:
+        check_shape("expert_indices", expert_indices, *tokens, top_k)
+        check_dtype("expert_indices", expert_indices, *INTEGERS)
     weights = Spec((*tokens, top_k), wide_dtype(logits.dtype))
     kept = Spec(logits.shape, weights.dtype) if scoring_func == "softmax" else weights
     return weights, Spec(weights.shape, torch.int64), kept
 
 
-def _gate_shapes(
-    hidden_states: Spec,
-    weight: Spec,
-    correction_bias: Spec,
-    vision_bias: Spec | None,
-    image_mask: Spec | None,
-    top_k: int,
-    routed_scaling_factor: float,
-    scoring_func: str,
-) -> tuple[Spec, ...]:
+def _gate_shapes(hidden_states: Spec, weight: Spec, **routing: Any) -> tuple[Spec, ...]:
     check_floats("hidden_states", hidden_states, ..., "H")
     check_floats("weight", weight, "E", hidden_states.shape[-1])
     logits = Spec((*hidden_states.shape[:-1], weight.shape[0]), wide_dtype(hidden_states.dtype))
-    options = top_k, routed_scaling_factor, scoring_func
-    return logits, *_route_shapes(logits, correction_bias, vision_bias, image_mask, *options)
+    return logits, *_route_shapes(logits, **routing)
+
+
+def _check_given_experts(expert_indices: Tensor | None, correction_bias: Tensor) -> None:
+    for extreme in () if expert_indices is None or not expert_indices.numel() else map(int, expert_indices.aminmax()):
+        if not 0 <= extreme < len(correction_bias):
+            raise ValueError(f"expert_indices holds {extreme}, expected 0 to {len(correction_bias) - 1}")
 
 
 def _projection_flops(hidden_states: Spec, weight: Spec) -> int:
@@ -75,48 +96,79 @@ def _biased_scores(
     return reference.biased(reference.scores_of(wide(logits), scoring_func), correction_bias, vision_bias, image_mask)
 
 
+def _open_scores(num_groups: int, top_k_groups: int, group_top_k: int, **call: Any) -> Tensor:
+    """Where the last open group ties with the first closed one, rounding leaves any choice as good as another."""
+    scores = _biased_scores(*(call[name] for name in ("logits", *_BIASES, "image_mask", "scoring_func")))
+    if call["expert_indices"] is not None:
+        return torch.arange(scores.shape[-1], dtype=scores.dtype).expand_as(scores)  # nothing ties
+    merits = reference.group_merits(scores, num_groups, group_top_k).sort(descending=True).values
+    border = merits[..., top_k_groups - 1 : top_k_groups + 1]
+    is_tie = torch.isclose(border[..., :1], border[..., 1:], 1e-5, 1e-5).any(-1, keepdim=True)
+    experts = reference.open_experts(scores, num_groups, top_k_groups, group_top_k)
+    return torch.full_like(scores, -torch.inf).scatter(-1, experts, scores.gather(-1, experts)).masked_fill(is_tie, 0)
+
+
 _BIASES = "correction_bias", "vision_bias"
-_ROUTING: dict[str, Any] = {
-    "broadcasts": True,
-    "constants": _BIASES,  # modules keep them as buffers, which no parallel style turns into DTensors
-    "selects": {"indices": _biased_scores},
-}
 _AXES = {"logits correction_bias vision_bias": "e", "weights indices": "k", "image_mask": ""}
+_PROJECT = "Project hidden_states weight* -> logits"
 _PROJECTION_GRAD = """
     AddLogitsGrad  grad_logits d_logits -> total_grad
     HiddenGrad     total_grad weight* -> d_hidden_states
     WeightGrad     total_grad hidden_states -> d_weight*
 """
+_RESTRICTED_ROUTE = ROUTE.replace("TopK        biased", "OpenGroups biased_scores -> open_scores\nTopK open")
 
 # `kept` is an output, not a residual, so that second derivatives flow through it and the logits need not be saved.
-route_op = define_op(
-    "hmops::mega_gate_route",
-    reference.mega_gate_route,
-    reference.mega_gate_route_vjp,
-    _route_shapes,
-    outputs=("weights", "indices", "kept"),
-    differentiable=("logits",),
-    rows=("logits", "image_mask"),
-    axes=_AXES,
-    masks=(*_BIASES, "biased_scores", "logits", "kept"),
-    stages=ROUTE,
-    vjp_stages=ROUTE_GRAD,
-    **_ROUTING,
+_ROUTE: dict[str, Any] = {
+    "vjp": reference.mega_gate_route_vjp,
+    "shapes": _route_shapes,
+    "outputs": ("weights", "indices", "kept"),
+    "differentiable": ("logits",),
+    "rows": ("logits", "image_mask"),
+    "broadcasts": True,
+    "axes": _AXES,
+    "constants": _BIASES,  # modules keep them as buffers, which no parallel style turns into DTensors
+    "masks": (*_BIASES, "biased_scores", "logits", "kept"),
+    "selects": {"indices": _biased_scores},
+    "stages": ROUTE,
+    "vjp_stages": ROUTE_GRAD,
+}
+_GATE = _ROUTE | {
+    "vjp": reference.mega_gate_vjp,
+    "shapes": _gate_shapes,
+    "outputs": ("logits", "weights", "indices", "kept"),
+    "differentiable": ("hidden_states", "weight"),
+    "saved_for": {"hidden_states": ["weight"], "weight": ["hidden_states"]},
+    "rows": ("hidden_states", "image_mask"),
+    "axes": _AXES | {"hidden_states": "h", "weight": "e h"},
+    "masks": (*_BIASES, "biased_scores"),
+    "flops": _projection_flops,
+    "vjp_flops": _projection_vjp_flops,
+    "stages": _PROJECT + ROUTE,
+    "vjp_stages": ROUTE_GRAD + _PROJECTION_GRAD,
+}
+
+
+def _restricted(plain: dict[str, Any]) -> dict[str, Any]:
+    """Groups and given experts need primitives of their own, because a released schema cannot gain arguments."""
+    return plain | {
+        "rows": (*plain["rows"], "expert_indices"),
+        "host_inputs": ("expert_indices",),
+        "check_values": _check_given_experts,
+        "masks": (*plain["masks"], "open_scores"),
+        "selects": {"indices": _open_scores},
+        "stages": plain["stages"].replace(ROUTE, _RESTRICTED_ROUTE),
+    }
+
+
+route_op = define_op("hmops::mega_gate_route", reference.mega_gate_route, **_ROUTE)
+gate_op = define_op("hmops::mega_gate", reference.mega_gate, **_GATE)
+restricted_route_op = define_op(
+    "hmops::mega_gate_route_restricted",
+    reference.mega_gate_route_restricted,
+    **_restricted(_ROUTE),
+    part_of="hmops::mega_gate_route",
 )
-gate_op = define_op(
-    "hmops::mega_gate",
-    reference.mega_gate,
-    reference.mega_gate_vjp,
-    _gate_shapes,
-    outputs=("logits", "weights", "indices", "kept"),
-    differentiable=("hidden_states", "weight"),
-    saved_for={"hidden_states": ["weight"], "weight": ["hidden_states"]},
-    rows=("hidden_states", "image_mask"),
-    axes=_AXES | {"hidden_states": "h", "weight": "e h"},
-    masks=(*_BIASES, "biased_scores"),
-    flops=_projection_flops,
-    vjp_flops=_projection_vjp_flops,
-    stages="Project hidden_states weight* -> logits" + ROUTE,
-    vjp_stages=ROUTE_GRAD + _PROJECTION_GRAD,
-    **_ROUTING,
+restricted_gate_op = define_op(
+    "hmops::mega_gate_restricted", reference.mega_gate_restricted, **_restricted(_GATE), part_of="hmops::mega_gate"
 )

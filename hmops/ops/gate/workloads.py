@@ -10,11 +10,11 @@ from hmops.bench.case import BF16, Case, Workloads, same_call
 from hmops.ops.gate import plain
 
 
-def route(tokens: int = 8192, experts: int = 384, top_k: int = 6) -> Case:
+def route(tokens: int = 8192, experts: int = 384, top_k: int = 6, **options: Any) -> Case:
     bias = 0.1 * torch.randn(experts)
 
     def run(lib: Any, logits: Tensor) -> Tensor:
-        return lib.mega_gate_route(logits, bias, top_k=top_k, routed_scaling_factor=1.5)[0]
+        return lib.mega_gate_route(logits, bias, top_k=top_k, routed_scaling_factor=1.5, **options)[0]
 
     return same_call(plain, [torch.randn(tokens, experts)], run)
 
@@ -28,8 +28,10 @@ def gate(tokens: int = 2048, width: int = 5120, experts: int = 384, top_k: int =
     return same_call(plain, [torch.randn(tokens, width).to(BF16), (0.02 * torch.randn(experts, width)).to(BF16)], run)
 
 
+route_groups = partial(route, experts=256, top_k=8, scoring_func="sigmoid", num_groups=8, top_k_groups=4)
+
 WORKLOADS = Workloads(
-    speed={"route": (route, 6), "gate": (gate, 2.2)},
+    speed={"route": (route, 6), "route_groups": (route_groups, 8), "gate": (gate, 2.2)},
     also_compiled=["gate"],
     shapes={"route_256_top8": partial(route, experts=256, top_k=8), "gate_odd": partial(gate, 2047, 3001, 250, 8)},
     small=[route, gate],

@@ -9,7 +9,8 @@ from hmops.ops.moe.primitives import permute_op, swiglu_op, unpermute_op
 def moe_token_permute(tokens: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:
     """Copy each of `tokens` [T, H] once for each of its experts `indices` [T, K], and sort the copies by expert.
 
-    The sort of the slots t·K + k is stable. Returns permuted [T·K, H], and each slot's row in it as int32 [T·K].
+    The sort of the slots t·K + k is stable, and puts those with a negative index, which go to no expert, last.
+    Returns permuted [T·K, H], and each slot's row in it as int32 [T·K].
     """
     return permute_op(tokens, indices)
 

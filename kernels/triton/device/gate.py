@@ -47,13 +47,12 @@ def _pick(values, hit):
 
 
 @triton.jit
-def _top_k(ranked, values, experts, top_k, SLOTS: tl.constexpr):
-    """The experts that rank highest, as floats, and their `values`. NaN ranks first; ties go to the lower expert."""
+def _top_k(ranked, values, allowed, top_k, SLOTS: tl.constexpr):
+    """The `allowed` experts that rank highest, as floats, and their `values`. NaN ranks first; ties go to the lower."""
     expert, slot = positions(ranked.shape[1])[None, :], positions(SLOTS)[None, :]
-    real = expert < tl.cast(experts, tl.float32)
-    ranked = tl.where(real, tl.where(ranked == ranked, tl.minimum(ranked, LARGEST), INFINITY), -INFINITY)
+    ranked = tl.where(allowed, tl.where(ranked == ranked, tl.minimum(ranked, LARGEST), INFINITY), -INFINITY)
     # A score of -inf can still be chosen, so taken experts are struck off a list of their own.
-    free = tl.broadcast_to(expert, ranked.shape)
+    free = tl.broadcast_to(tl.where(allowed, expert, INFINITY), ranked.shape)
     chosen = tl.zeros((ranked.shape[0], SLOTS), tl.float32)
     picked = tl.zeros((ranked.shape[0], SLOTS), tl.float32)
     for k in range(top_k):
@@ -65,21 +64,56 @@ def _top_k(ranked, values, experts, top_k, SLOTS: tl.constexpr):
 
 
 @triton.jit
+def _open_experts(ranked, experts, groups, top_k_groups, group_top_k, GROUPS: tl.constexpr):
+    """Which experts are in the best groups."""
+    expert, group = positions(ranked.shape[1])[None, :], positions(GROUPS)[None, :]
+    width = tl.cast(experts // groups, tl.float32)
+    merits = tl.zeros((ranked.shape[0], GROUPS), tl.float32)
+    for g in range(groups):
+        start = tl.cast(g, tl.float32) * width
+        rest = tl.where((expert >= start) & (expert < start + width), ranked, -INFINITY)
+        merit = _pick(rest, rest != rest)
+        rest = tl.where(rest == rest, rest, -INFINITY)
+        for _ in range(group_top_k):
+            peak = tl.max(rest, 1)[:, None]
+            rest = tl.where(expert == tl.min(tl.where(rest == peak, expert, INFINITY), 1)[:, None], -INFINITY, rest)
+            merit += peak
+        merits = tl.where(group == tl.cast(g, tl.float32), merit, merits)
+    best, _best_merits = _top_k(merits, merits, group < tl.cast(groups, tl.float32), top_k_groups, GROUPS)
+    is_open = tl.zeros(ranked.shape, tl.float32)
+    for k in range(top_k_groups):
+        starts = _pick(best, group == tl.cast(k, tl.float32)) * width
+        is_open = tl.where((expert >= starts) & (expert < starts + width), 1.0, is_open)
+    return is_open > 0
+
+
+@triton.jit
+def _gather(values, chosen, top_k):
+    expert, slot = positions(values.shape[1])[None, :], positions(chosen.shape[1])[None, :]
+    picked = tl.zeros(chosen.shape, tl.float32)
+    for k in range(top_k):
+        here = slot == tl.cast(k, tl.float32)
+        picked = tl.where(here, _pick(values, expert == _pick(chosen, here)), picked)
+    return picked
+
+
+@triton.jit
 def _scatter(values, chosen, top_k, EXPERTS: tl.constexpr):
-    """Each slot's value in its expert's column, and zero elsewhere."""
+    """Each slot's value, added into its expert's column."""
     expert, slot = positions(EXPERTS)[None, :], positions(values.shape[1])[None, :]
     dense = tl.zeros((values.shape[0], EXPERTS), tl.float32)
     for k in range(top_k):
         here = slot == tl.cast(k, tl.float32)
-        dense = tl.where(expert == _pick(chosen, here), _pick(values, here), dense)
+        dense += tl.where(expert == _pick(chosen, here), _pick(values, here), 0.0)
     return dense
 
 
 @kernel
 def route(
-    weights, indices, kept, logits, logits_sample_stride, logits_stride, text_bias, vision_bias, image_mask,
-    samples, tokens, experts, top_k, scale,
+    weights, indices, kept, logits, logits_sample_stride, logits_stride, text_bias, vision_bias, image_mask, given,
+    groups, top_k_groups, group_top_k, samples, tokens, experts, top_k, scale,
     SCORING: tl.constexpr, NORMALIZE: tl.constexpr, ROWS: tl.constexpr, EXPERTS: tl.constexpr, SLOTS: tl.constexpr,
+    GROUPS: tl.constexpr,
 ):  # fmt: skip
     real = positions(EXPERTS)[None, :] < tl.cast(experts, tl.float32)
     filled = positions(SLOTS)[None, :] < tl.cast(top_k, tl.float32)
@@ -88,17 +122,27 @@ def route(
         own_logits = logits + offset(sample, logits_sample_stride)
         z = load_wide(own_logits, logits_stride, token, tokens, 0, experts, ROWS, EXPERTS)
         s, _ = _scores(z, real, SCORING)
-        bias = load_vector(text_bias + offset(sample, experts), 0, experts, EXPERTS)[None, :]
-        if image_mask is not None:
-            other = load_vector(vision_bias + offset(sample, experts), 0, experts, EXPERTS)[None, :]
-            bias = tl.where(load_vector(image_mask, row, stop, ROWS)[:, None] != 0, other, bias)
+        values = s if SCORING == "softmax" else z
+        if given is not None:
+            wished = load_wide(given, top_k, row, stop, 0, top_k, ROWS, SLOTS)
+            chosen = tl.minimum(tl.maximum(wished, 0.0), tl.cast(experts - 1, tl.float32))
+            picked = tl.where(chosen == wished, _gather(values, chosen, top_k), float("nan"))
+        else:
+            bias = load_vector(text_bias + offset(sample, experts), 0, experts, EXPERTS)[None, :]
+            if image_mask is not None:
+                other = load_vector(vision_bias + offset(sample, experts), 0, experts, EXPERTS)[None, :]
+                bias = tl.where(load_vector(image_mask, row, stop, ROWS)[:, None] != 0, other, bias)
+            if GROUPS is not None:
+                allowed = _open_experts(s + bias, experts, groups, top_k_groups, group_top_k, GROUPS)
+            else:
+                allowed = real
+            chosen, picked = _top_k(s + bias, values, allowed, top_k, SLOTS)
         if SCORING == "softmax":
-            chosen, u = _top_k(s + bias, s, experts, top_k, SLOTS)
+            u = picked
             store_tile(kept, experts, row, stop, 0, experts, z)
         else:
-            chosen, selected = _top_k(s + bias, z, experts, top_k, SLOTS)
-            store_tile(kept, top_k, row, stop, 0, top_k, selected)
-            u, _ = _scores(selected, filled, SCORING)
+            store_tile(kept, top_k, row, stop, 0, top_k, picked)
+            u, _ = _scores(picked, filled, SCORING)
         if NORMALIZE:
             u = u / (_pick(u, filled) + EPSILON)
         store_tile(weights, top_k, row, stop, 0, top_k, u * scale)
@@ -106,9 +150,10 @@ def route(
 
 
 @triton.jit
-def _normalize_backward(d_w, u):
-    total = tl.sum(u, 1)[:, None] + EPSILON
-    return (d_w - tl.sum(d_w * (u / total), 1)[:, None]) / total  # total² would underflow
+def _normalize_backward(d_w, u, uses):
+    """`uses` counts the slots of each score, and `d_w` is summed over them."""
+    total = tl.sum(uses * u, 1)[:, None] + EPSILON
+    return (d_w - uses * tl.sum(d_w * (u / total), 1)[:, None]) / total  # total² would underflow
 
 
 @kernel
@@ -125,7 +170,7 @@ def route_backward(
             d_s = _scatter(d_u, chosen, top_k, EXPERTS)
             if NORMALIZE:
                 taken = _scatter(tl.full((ROWS, SLOTS), 1, tl.float32), chosen, top_k, EXPERTS)
-                d_s = taken * _normalize_backward(d_s, taken * s)
+                d_s = _normalize_backward(d_s, s, taken)
             dense = s * (d_s - tl.sum(d_s * s, 1)[:, None])
             if d_kept is not None:
                 dense += load_wide(d_kept, experts, row, tokens, 0, experts, ROWS, EXPERTS)
@@ -133,7 +178,7 @@ def route_backward(
             filled = positions(SLOTS)[None, :] < tl.cast(top_k, tl.float32)
             u, slope = _scores(load_wide(kept, top_k, row, tokens, 0, top_k, ROWS, SLOTS), filled, SCORING)
             if NORMALIZE:
-                d_u = _normalize_backward(d_u, tl.where(filled, u, 0.0))
+                d_u = _normalize_backward(d_u, tl.where(filled, u, 0.0), 1.0)
             d_selected = d_u * slope
             if d_kept is not None:
                 d_selected += load_wide(d_kept, top_k, row, tokens, 0, top_k, ROWS, SLOTS)

@@ -94,9 +94,7 @@ def test_bad_lengths_are_clamped(on):
 @pytest.mark.parametrize("integers", [torch.int32, torch.int64])
 def test_the_sort_is_exact_where_float32_is_not(on, integers):
     info = torch.iinfo(integers)
-    centres = torch.tensor(
-        [info.min + 2, -(2**24), 0, 2**24, info.max // 3, info.max - 100, info.max - 2], dtype=integers
-    )
+    centres = torch.tensor([2, 2**24, 2**30 + 7, info.max // 3, info.max - 100, info.max - 2], dtype=integers)
     indices = (centres[:, None] + torch.tensor([2, -2, 1, 0, -1, 1], dtype=integers)).flatten()[torch.randperm(42)]
     _, rows = on.forward(hmops.moe_token_permute, torch.ones(42, 1), indices[:, None])
     assert rows.tolist() == indices.argsort(stable=True).argsort().tolist()

@@ -82,11 +82,11 @@ struct RouteVjp {
     widen_rows(d_weights, row, row + 1, d_u);
     through_weights(u, d_u);
     double mean = 0;
+    for (Index k = 0; k < top_k; ++k) mean += double(d_u[k]) * u[k];
     for (Index k = 0; k < top_k; ++k) {
-      mean += double(d_u[k]) * u[k];
-      s[expert(row, k)] = 0;
+      const Index e = expert(row, k);  // which may be given twice, and loses the mean once
+      d_z[e] += static_cast<float>(double(u[k]) * d_u[k] - std::exchange(s[e], 0) * mean);
     }
-    for (Index k = 0; k < top_k; ++k) d_z[expert(row, k)] += static_cast<float>(u[k] * (d_u[k] - mean));
     for (Index i = 0; i < experts; ++i) d_z[i] -= s[i] * static_cast<float>(mean);
     if (!d_kept) return;
     widen_rows(d_kept, row, row + 1, s);

@@ -1,13 +1,11 @@
 // Routing. z is logits and s scores, and a key is a score plus its bias.
 #include <cmath>
 
+#include "gate/groups.h"
 #include "gate/scores.h"
-#include "gate/top_k.h"
 
 namespace hmops {
 namespace {
-
-constexpr double kCostOfScore = 16;
 
 // Padded with −∞, which keeps the lanes past the last expert from being chosen.
 Buffer<float> padded_bias(const Tensor& bias) {
@@ -24,6 +22,7 @@ struct Route {
   const float scaling_factor;
   const Scoring scoring;
   const bool normalize;
+  const GroupOptions groups;
   const Output &weights, &indices, &kept;
 
   const float* bias(Index row) const { return vision_bias && *image_mask.at<uint8_t>(row) ? vision_bias : text_bias; }
@@ -41,8 +40,10 @@ class Router {
         experts_(route.logits.size[1]),
         size_(round_up(experts_, kLanes)),
         top_k_(route.indices.size[1]),
-        estimates_(route.scoring == Scoring::SqrtSoftplus && experts_ >= 4 * top_k_),
-        best_(experts_, top_k_),
+        groups_(route.groups.open < route.groups.count ? std::make_unique<Groups>(experts_, route.groups, kBlock)
+                                                       : nullptr),
+        estimates_(route.scoring == Scoring::SqrtSoftplus && experts_ >= 4 * top_k_ && !groups_),
+        best_(groups_ ? groups_->open_experts() : experts_, top_k_),
         room_(std::min(rows, kBlock) * size_ + kLanes),
         floats_(5 * room_),
         orders_(room_),
@@ -52,6 +53,7 @@ class Router {
   void run(Index first, Index rows, Index end) {
     first_ = first, end_ = end;
     for (Index r = 0; r < rows; ++r) make_keys(r);
+    for (Index r = 0; groups_ && r < rows; ++r) groups_->keep_open(r, keys_ + r * size_);
     for (Index r = 0; r < rows; ++r) find_bound(r);
     for (Index r = 0; r < rows; ++r) list_candidates(r);
     order_candidates(starts_[rows]);
@@ -86,6 +88,7 @@ class Router {
   void list_candidates(Index r) {
     const Index start = starts_[r], end = start + best_.collect(keys_ + r * size_, bounds_[r], candidates_ + start);
     const float *const source = estimates_ ? z_[r] : s_ + r * size_, *const bias = route_.bias(first_ + r);
+    for (Index i = start; groups_ && i < end; ++i) candidates_[i] = groups_->expert_at(r, candidates_[i]);
     for (Index i = start; i < end; ++i) scores_[i] = source[candidates_[i]], biases_[i] = bias[candidates_[i]];
     starts_[r + 1] = end;
     prefetch(r, 2);
@@ -132,6 +135,7 @@ class Router {
 
   const Route& route_;
   const Index experts_, size_, top_k_;
+  const std::unique_ptr<Groups> groups_;  // none if all are open
   const bool estimates_;
   TopK best_;
   const Index room_;
@@ -151,7 +155,8 @@ class Router {
 
 void mega_gate_route(const Tensor& logits, const Tensor& correction_bias, const Tensor& vision_bias,
                      const Tensor& image_mask, float scaling_factor, const std::string& scoring_func, bool normalize,
-                     const Output& weights, const Output& indices, const Output& kept) {
+                     Index num_groups, Index top_k_groups, Index group_top_k, const Output& weights,
+                     const Output& indices, const Output& kept) {
   const Route route{logits,
                     image_mask,
                     padded_bias(correction_bias),
@@ -159,6 +164,7 @@ void mega_gate_route(const Tensor& logits, const Tensor& correction_bias, const 
                     scaling_factor,
                     scoring_named(scoring_func),
                     normalize,
+                    {num_groups, top_k_groups, group_top_k},
                     weights,
                     indices,
                     kept};

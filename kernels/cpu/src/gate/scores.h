@@ -78,6 +78,7 @@ inline void compute_slopes(Scoring scoring, const float* z, Index count, float* 
   });
 }
 
+constexpr double kCostOfScore = 16;
 constexpr float kGateEpsilon = 1e-20f;
 
 }  // namespace hmops

@@ -45,7 +45,10 @@ void sum_slots(const DenseRows& permuted, const std::vector<Index>& rows, const 
 
 void moe_token_permute(const DenseRows& tokens, const Tensor& indices, const Output& permuted,
                        const Output& sorted_indices) {
-  const std::vector<Index> slots = slots_by_expert(integers(indices));
+  std::vector<Index> experts = integers(indices);
+  const Index highest = std::clamp<Index>(*std::max_element(experts.begin(), experts.end()), 0, INT64_MAX - 1);
+  for (Index& expert : experts) expert = expert < 0 ? highest + 1 : expert;  // dropped slots go last
+  const std::vector<Index> slots = slots_by_expert(experts);
   for (Index row = 0; row < permuted.size[0]; ++row)
     *sorted_indices.at<int32_t>(slots[row]) = static_cast<int32_t>(row);
   gather_rows(
