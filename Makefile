@@ -6,7 +6,7 @@ JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 ISAS = runnable
 PIP := $(BIN)/python -m pip install --quiet
 
-.PHONY: demo test lint build clean
+.PHONY: demo test test-all lint build clean
 
 # The demo needs only the instruction set that it will run on. The tests need all that the machine has.
 demo: ISAS = fastest
@@ -15,6 +15,10 @@ demo: build
 
 test: build $(VENV)/.dev
 	$(BIN)/python -m pytest --numprocesses=$(JOBS) --dist=worksteal -q
+
+# With every op and size on Triton's interpreter and on Inductor too.
+test-all: export HMOPS_TEST_ALL = 1
+test-all: test
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -12,7 +12,7 @@ OLDER_NUMPY := build/numpy-for-triton-ascend
 # Our torch and pytest, with triton-ascend in front of triton.
 WITH_TRITON_ASCEND = PYTHONPATH=$(abspath $(OLDER_NUMPY)):$$(echo $(abspath $(ASCEND_VENV))/lib/*/site-packages) \
 	TRITON_CACHE_DIR=$(abspath build/triton) TRITON_DISABLE_LINE_INFO=1
-SUITE = $(BIN)/python -m pytest -q --numprocesses=$(JOBS) --dist=worksteal tests/backends
+SUITE = HMOPS_TEST_ALL=$(if $(QUICK),0,1) $(BIN)/python -m pytest -q --numprocesses=$(JOBS) --dist=worksteal tests/backends
 
 .PHONY: test-lowered
 

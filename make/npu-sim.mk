@@ -1,6 +1,6 @@
 # Ascend's path on a simulated NPU; docs/backends.md says what that shows. EVERY=N runs one in N of the backend and
-# transform tests, and all of the simulation's own.
-EVERY ?= 1
+# transform tests, and all of the simulation's own. QUICK=1 stands for EVERY=7.
+EVERY ?= $(if $(QUICK),7,1)
 
 .PHONY: demo-npu-sim test-npu-sim
 
@@ -8,5 +8,5 @@ demo-npu-sim: build torch-npu-wheel $(VENV)/.dev
 	$(BIN)/python -m tests.npu_sim.demo
 
 test-npu-sim: build torch-npu-wheel $(VENV)/.dev
-	$(BIN)/python -m pytest -p tests.npu_sim.plugin --every=$(EVERY) --numprocesses=$(JOBS) --dist=worksteal -q \
+	HMOPS_TEST_ALL=1 $(BIN)/python -m pytest -p tests.npu_sim.plugin --every=$(EVERY) --numprocesses=$(JOBS) --dist=worksteal -q \
 	  tests/npu_sim tests/backends tests/transforms

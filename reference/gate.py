@@ -218,8 +218,9 @@ def mega_gate_restricted(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     z = _project(hidden_states, weight)
     options = top_k, routed_scaling_factor, scoring_func, normalize, num_groups, top_k_groups, group_top_k
-    operands = z, correction_bias, vision_bias, image_mask
-    return z, *mega_gate_route_restricted(*operands, *options, expert_indices, indices=indices)
+    biases = correction_bias, vision_bias, image_mask
+    args = z, *biases, *options, expert_indices
+    return z, *mega_gate_route_restricted(*args, indices=indices)
 
 
 def mega_gate_vjp(

@@ -1,3 +1,5 @@
+import gc
+import multiprocessing
 import os
 from pathlib import Path
 
@@ -7,9 +9,18 @@ import torch
 # The processes that tests start import this checkout too.
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]))
 
+# Inductor would first try out every instruction set, each in a process of its own.
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
+
+# Without it, the slowest parts run on fewer ops and sizes. `make test-all` sets it.
+EXHAUSTIVE = os.environ.get("HMOPS_TEST_ALL") == "1"
 ACCELERATOR = torch.accelerator.current_accelerator(check_available=True)
 if ACCELERATOR is None:
     os.environ.setdefault("TRITON_INTERPRET", "1")  # read when triton is imported
+
+# Fresh processes, in which torch and its compiler are already imported.
+PROCESSES = multiprocessing.get_context("forkserver")
+PROCESSES.set_forkserver_preload(["torch", "torch._dynamo", "torch._inductor.compile_fx"])
 
 
 @pytest.fixture(autouse=True)
@@ -20,3 +31,8 @@ def _seeded():
 def pytest_configure():
     if "PYTEST_XDIST_WORKER" in os.environ:
         torch.set_num_threads(1)  # the workers already fill the cores; tests of threading ask for more
+        os.environ["OMP_NUM_THREADS"] = "1"
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection walks all of torch, transformers and the tests

@@ -1,11 +1,14 @@
 """Each page's ```python blocks run, in order, and its links lead somewhere."""
 
+import os
 import re
-import subprocess
-import sys
+import runpy
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import pytest
+
+from tests.conftest import PROCESSES
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -15,13 +18,18 @@ def samples(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
 
 
-@pytest.mark.parametrize("page", filter(samples, PAGES), ids=lambda page: page.name)
-def test_samples_run(page, tmp_path, monkeypatch):
+def run_as_a_script(path):
+    os.environ.pop("TRITON_INTERPRET", None)
+    os.chdir(path.parent)
+    runpy.run_path(str(path), run_name="__main__")
+
+
+@pytest.mark.parametrize("page", list(filter(samples, PAGES)), ids=lambda page: page.name)
+def test_samples_run(page, tmp_path):
     """In a process of their own, as a reader would run them."""
     (tmp_path / "page.py").write_text("\n\n".join(samples(page)))
-    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
-    run = subprocess.run([sys.executable, "page.py"], cwd=tmp_path, capture_output=True, text=True)
-    assert run.returncode == 0, run.stderr
+    with ProcessPoolExecutor(1, PROCESSES) as pool:
+        pool.submit(run_as_a_script, tmp_path / "page.py").result()
 
 
 def anchors(page):

@@ -50,7 +50,7 @@ class Parameter(NamedTuple):
         return {"int": int, "float": float, "int[]": int}.get(self.type.rstrip("?"))
 
     def check_type(self, op: str, value: object) -> None:
-        expected = self.type.rstrip("?")
+        expected = "Tensor" if self.is_tensor else self.type.rstrip("?")
         if not isinstance(value, _PYTHON_TYPES[expected]) and not (value is None and self.is_optional):
             alternative = " or None" if self.is_optional else ""
             raise TypeError(f"{op}: {self.name} is a {type(value).__name__}, expected {expected}{alternative}")

@@ -13,7 +13,7 @@ from tests.backends.test_main_grad import Layer
 
 SLOT = 2**17  # elements for one slice of one tensor; the tensors of a call interleave
 PERIOD = 16 * SLOT
-SPAN = 2**31 + 520 * PERIOD
+SPAN = 2**31 + 1030 * PERIOD
 
 
 def _buffer(dtype, device):

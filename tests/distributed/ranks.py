@@ -2,7 +2,7 @@
 
 import datetime
 import functools
-import multiprocessing
+import multiprocessing.connection
 import os
 import sys
 import traceback
@@ -11,6 +11,8 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
+
+from tests.conftest import PROCESSES
 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 _SECONDS = 240
@@ -44,11 +46,11 @@ class Ranks:
         self.processes, self.connections = [], []
 
     def start(self):
-        context, store = multiprocessing.get_context("spawn"), str(self.folders.mktemp("ranks") / "store")
+        store = str(self.folders.mktemp("ranks") / "store")
         for rank in range(self.size):
-            ours, theirs = context.Pipe()
+            ours, theirs = PROCESSES.Pipe()
             self.connections.append(ours)
-            self.processes.append(context.Process(target=_serve, args=(rank, self.size, store, theirs), daemon=True))
+            self.processes.append(PROCESSES.Process(target=_serve, args=(rank, self.size, store, theirs), daemon=True))
             self.processes[-1].start()
             theirs.close()
 

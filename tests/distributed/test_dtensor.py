@@ -161,7 +161,7 @@ def _compiled(name, placements):
     check_record(name, placements, 8, transform=torch.compile(fullgraph=True, backend="aot_eager"))
 
 
-@pytest.mark.parametrize(("name", "placements"), [FREE[i][:2] for i in (0, 3, 4, 9, 13)], ids=str)
+@pytest.mark.parametrize(("name", "placements"), [FREE[i][:2] for i in (0, 4, 5, 10, 14)], ids=str)
 def test_compiled(on_two_ranks, name, placements):
     on_two_ranks(_compiled, name, placements)
 

@@ -151,7 +151,8 @@ def _compiled_experts_on_dtensors():
     model = torch.compile(distribute_module(copy.deepcopy(single), mesh_of(2)), fullgraph=True, backend="aot_eager")
     with torch.compiler.config.patch(cache_key_tag=""):
         actual = model(*(distribute_tensor(value, mesh_of(2), [Replicate()]) for value in inputs))
-        assert torch.compiler.config.cache_key_tag.endswith(f"rank-{dist.get_rank()}")
+        dist.all_gather_object(tags := [None, None], torch.compiler.config.cache_key_tag)
+    assert tags[0] != tags[1]
     assert_close(actual.full_tensor(), single(*inputs))
 
 

@@ -156,7 +156,7 @@ def test_vmap_does_not_lend_its_axis_to_a_sample():
         torch.vmap(hmops.sinkhorn)(T(4, 4))
 
 
-@pytest.mark.parametrize("index", [-1, 2])
+@pytest.mark.parametrize("index", [-2, 2])
 def test_an_expert_that_does_not_exist(index):
     indices = torch.tensor([[index]])
     with pytest.raises(ValueError, match="moe_experts: expert_indices is out of range"):

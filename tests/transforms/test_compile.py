@@ -10,6 +10,7 @@ import hmops
 from hmops.core import backends
 from hmops.core.observers import observe
 from hmops.testing._catalogue import RECORDS
+from tests.conftest import EXHAUSTIVE
 from tests.transforms.subject import Subject, pattern
 
 
@@ -67,8 +68,9 @@ def test_transforms(traced_differentiable_op, transform):
 
 @pytest.mark.parametrize("transform", [per_sample_gradients, tangents])
 def test_transforms_with_inductor(transform):
-    """All ops in one graph, since each graph costs a run of the C++ compiler."""
-    ops = [Subject(record) for record in RECORDS if record.differentiable]
+    """All in one graph, since each costs a run of the C++ compiler. The two have both kinds of derivative rule."""
+    few = "mega_gate", "grouped_matmul"
+    ops = [Subject(record) for record in RECORDS if record.differentiable and (EXHAUSTIVE or record.name in few)]
     programs = [transform(op) for op in ops]
     operands = [op.stacked(2) if transform is per_sample_gradients else op.args() for op in ops]
     results = compiled(lambda: [f(*args) for f, args in zip(programs, operands, strict=True)], "inductor")()

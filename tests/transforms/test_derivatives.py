@@ -4,6 +4,7 @@ import torch
 from torch.autograd import forward_ad
 from torch.func import functionalize, grad, hessian, jacfwd, jacrev, jvp, vjp
 
+from tests.conftest import EXHAUSTIVE
 from tests.transforms.subject import pattern
 
 
@@ -107,5 +108,7 @@ def test_functorch_names(op):
 
 def test_gradcheck_and_gradgradcheck(float64_op):
     function, primals = closed_over(float64_op, float64_op.leaves(float64_op.args(torch.float64, tokens=5)))
-    assert torch.autograd.gradcheck(function, primals, check_forward_ad=True, check_batched_grad=True)
+    assert torch.autograd.gradcheck(
+        function, primals, check_forward_ad=True, check_batched_grad=True, fast_mode=not EXHAUSTIVE
+    )
     assert torch.autograd.gradgradcheck(function, primals, check_fwd_over_rev=True, fast_mode=True)

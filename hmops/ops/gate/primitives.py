@@ -133,7 +133,7 @@ _ROUTE: dict[str, Any] = {
     "stages": ROUTE,
     "vjp_stages": ROUTE_GRAD,
 }
-_GATE = _ROUTE | {
+_GATE: dict[str, Any] = _ROUTE | {
     "vjp": reference.mega_gate_vjp,
     "shapes": _gate_shapes,
     "outputs": ("logits", "weights", "indices", "kept"),

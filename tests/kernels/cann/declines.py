@@ -10,12 +10,12 @@ from hmops.kernels import cann
 from hmops.kernels.interface import Spec
 from tests.kernels.cann.doubles.refusals import Refused
 
-UNBOUND = ("mega_gate", "mega_gate_route", "mhc_head", "dsa_dense_attention_lse")
+UNBOUND = ("mega_gate", "mhc_head", "dsa_dense_attention_lse")  # the first with all its forms
 _confirmed = set()
 
 
 def is_expected(primitive, reason):
-    return primitive in UNBOUND or (primitive, reason) in _confirmed
+    return primitive.startswith(UNBOUND) or (primitive, reason) in _confirmed
 
 
 @contextmanager

@@ -97,9 +97,11 @@ def test_a_freed_storage_is_not_read():
 
 
 def test_scratch_that_cannot_be_had_is_a_memory_error():
+    """The op refuses so many iterations, so the kernel is called directly."""
     x = torch.ones(1, 2, 2)
+    assert extension.load() is None
     with pytest.raises(MemoryError):
-        torch.ops.hmops.sinkhorn_backward(x, x, 2**62, 1e-6, [True], backend="cpu")
+        extension.native.sinkhorn_backward(x, x, 2**62, 1e-6, torch.empty_like(x))
 
 
 def test_python_threads_can_call_at_once():

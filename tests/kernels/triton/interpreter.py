@@ -5,10 +5,13 @@ is done in float32 and rounded to nearest even, as the chips do it.
 """
 
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import partial
 from unittest import mock
 
 import numpy as np
 import triton.language as tl
+from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, ReduceScanOpInterface, TensorHandle
 
 from hmops.core.execution import forget_plans
@@ -72,6 +75,47 @@ def _call_patching_once():
     return call
 
 
+def _remembered(key):
+    """Most of the rest goes into building the same few types, shapes and tables again."""
+    results = {}
+
+    def call(original, *args):
+        if (name := key(*args)) not in results:
+            results[name] = original(*args)
+        return results[name]
+
+    return call
+
+
+def _initialised_once(key):
+    fields = {}
+
+    def initialise(original, instance, *args):
+        if (name := key(*args)) not in fields:
+            original(instance, *args)
+            fields[name] = vars(instance).copy()
+        vars(instance).update(fields[name])
+
+    return initialise
+
+
+def _tensor(initialise, original, tensor, handle, type):
+    initialise(original, tensor, None, type)
+    tensor.handle = handle
+
+
+def _quicker():
+    # The checks for overflow are worked out, and then dropped unless the interpreter is debugging.
+    options = replace(interpreter.interpreter_builder.options, sanitize_overflow=False)
+    return [
+        mock.patch.object(interpreter.interpreter_builder, "options", options),
+        _wrapped(InterpretedFunction, "__call__", _call_patching_once()),
+        _wrapped(interpreter, "_get_np_dtype", _remembered(str)),
+        _wrapped(tl.block_type, "__init__", _initialised_once(lambda element, shape: (str(element), *map(int, shape)))),
+        _wrapped(tl.tensor, "__init__", partial(_tensor, _initialised_once(lambda _, type: str(type)))),
+    ]
+
+
 def _wrapped(owner, name, wrapper):
     original = getattr(owner, name)
     return mock.patch.object(owner, name, lambda *args, **kwargs: wrapper(original, *args, **kwargs))
@@ -86,7 +130,7 @@ def mended_interpreter():
         _wrapped(InterpreterBuilder, "cast_impl", _cast),
         _wrapped(InterpreterBuilder, "create_atomic_rmw", _atomic),
         _wrapped(ReduceScanOpInterface, "apply", _reduction),
-        _wrapped(InterpretedFunction, "__call__", _call_patching_once()),
+        *_quicker(),
         mock.patch.object(launch, "WRONG_WHEN_INTERPRETED", ()),
     ]
     with ExitStack() as stack:

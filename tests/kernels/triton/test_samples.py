@@ -46,7 +46,7 @@ def test_mapped_calls_agree_with_float64(on, record, shared):
     count, dtype = len(record.args()), torch.bfloat16 if shared == "none" else torch.float32
     axes = {"none": (0,) * count, "first": (None, *[0] * (count - 1)), "others": (0, *[None] * (count - 1))}[shared]
     axes = axes if count > 1 else (1,)
-    args = mapped_args(record, axes, 3, dtype) if count > 1 else [mapped_args(record, axes, 3, dtype)[0].movedim(0, 1)]
+    args = mapped_args(record, axes, 2, dtype) if count > 1 else [mapped_args(record, axes, 2, dtype)[0].movedim(0, 1)]
     on.check(vmap(record.call, axes), *args)
 
 

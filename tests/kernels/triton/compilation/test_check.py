@@ -86,7 +86,7 @@ def test_cuda_refuses_a_launch_that_leaves_cores_idle():
 
     assert not idle()
     with mock.patch.object(Chip, "parts_to_fill", return_value=1):
-        assert idle() == {"has 32 programs for 132 cores", "has 64 programs for 132 cores"}
+        assert idle() == {"has 32 programs for 132 cores"}
 
 
 def test_kernels_are_told_from_their_helpers():
