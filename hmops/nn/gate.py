@@ -1,10 +1,13 @@
 """The mixture-of-experts gate as a module."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from hmops.core.checks import INTEGERS, check_dtype, check_shape, check_tensor, is_dtensor, reported_as
+from hmops.core.checks import INTEGERS, check_count, check_dtype, check_shape, check_tensor, is_dtensor, reported_as
 from hmops.nn._base import Device, Float32Buffers
 from hmops.nn._options import as_flag, as_number, as_size
 from hmops.nn._sharded import assign, draw, whole
@@ -23,8 +26,8 @@ class MegaGate(Float32Buffers):
 
     bias: Tensor
     bias_vl: Tensor | None
-    # For a gate that was pickled without them.
-    normalize, num_groups, top_k_groups, group_top_k = True, 1, 1, 2
+    # Private, so that no subclass's own `num_groups` changes the routing. An older pickle has only this default.
+    _routing: Mapping[str, Any] = {}
 
     def __init__(
         self,
@@ -48,17 +51,18 @@ class MegaGate(Float32Buffers):
         self.hidden_size = as_size("MegaGate: hidden_size", hidden_size)
         self.num_experts = as_size("MegaGate: num_experts", num_experts)
         self.top_k = as_size("MegaGate: top_k", top_k, self.num_experts)
-        self.num_groups = as_size("MegaGate: num_groups", num_groups)
-        self.top_k_groups = as_size("MegaGate: top_k_groups", top_k_groups, self.num_groups)
-        self.group_top_k = as_size("MegaGate: group_top_k", group_top_k)
-        if self.num_groups > 1:
-            check_groups(self.num_experts, self.top_k, self.num_groups, self.top_k_groups, self.group_top_k)
+        groups = {"num_groups": num_groups, "top_k_groups": top_k_groups, "group_top_k": group_top_k}
+        groups = {name: as_size(f"MegaGate: {name}", value) for name, value in groups.items()}
+        if num_groups == top_k_groups == 1:
+            groups = {}
+        else:
+            check_groups(self.num_experts, self.top_k, **groups, op="MegaGate: ")
+        self._routing = groups if as_flag("MegaGate: normalize", normalize) else {**groups, "normalize": False}
         check_scoring_func("MegaGate: scoring_func", scoring_func)
         self.scoring_func = scoring_func
         self.routed_scaling_factor = float(as_number("MegaGate: routed_scaling_factor", routed_scaling_factor))
         self.vision_enabled = as_flag("MegaGate: vision_enabled", vision_enabled)
         self.normalize_top1 = as_flag("MegaGate: normalize_top1", normalize_top1)
-        self.normalize = as_flag("MegaGate: normalize", normalize)
         self.initializer_range = as_number("MegaGate: initializer_range", initializer_range, 0)
         self.weight = nn.Parameter(torch.empty(self.num_experts, self.hidden_size, device=device, dtype=dtype))
         self.register_buffer("bias", torch.empty(self.num_experts, device=device, dtype=torch.float32))
@@ -90,33 +94,30 @@ class MegaGate(Float32Buffers):
             routed_scaling_factor=self.routed_scaling_factor,
             scoring_func=self.scoring_func,
             normalize_top1=self.normalize_top1,
-            normalize=self.normalize,
-            num_groups=self.num_groups,
-            top_k_groups=self.top_k_groups,
-            group_top_k=self.group_top_k,
             expert_indices=expert_indices,
+            **self._routing,
         )
 
-    def balance_loss(
-        self, logits: Tensor, expert_indices: Tensor, *, sequence_length: int | None = None, mask: Tensor | None = None
-    ) -> Tensor:
-        """`switch_balance_loss` of what `forward` gave, or with a `sequence_length`, `sequence_balance_loss`.
+    def balance_loss(self, logits: Tensor, *, sequence_length: int | None = None, mask: Tensor | None = None) -> Tensor:
+        """`switch_balance_loss` of `forward`'s logits, or with a `sequence_length`, `sequence_balance_loss`.
 
-        `mask` marks the real tokens, in any shape.
+        As in Megatron, it counts each token's best experts with no bias and no groups. `mask` marks the real tokens.
         """
         op = "MegaGate.balance_loss"
-        for name, value in {"logits": logits, "expert_indices": expert_indices}.items():
-            check_tensor(op, name, value)
-            check_shape(f"{op}: {name}", value, logits.shape[0], "E or K")
+        check_tensor(op, "logits", logits)
+        check_shape(f"{op}: logits", logits, "T", self.num_experts)
+        tokens, best = logits.shape[0], logits.detach().topk(self.top_k).indices
         if isinstance(mask, Tensor):
-            check_shape(f"{op}: mask, flattened,", mask := mask.flatten(), len(logits))
+            check_shape(f"{op}: mask, flattened,", mask := mask.flatten(), tokens)
         if sequence_length is None:
-            return switch_balance_loss(logits, expert_indices, scoring_func=self.scoring_func, mask=mask)
-        if sequence_length < 1 or logits.shape[0] % sequence_length:
-            raise ValueError(f"{op}: sequence_length is {sequence_length}, expected it to divide {len(logits)} tokens")
-        sequences = logits.shape[0] // sequence_length, sequence_length
+            return switch_balance_loss(logits, best, scoring_func=self.scoring_func, mask=mask)
+        if not isinstance(sequence_length, torch.SymInt):
+            check_count(f"{op}: sequence_length", sequence_length, 1)
+        if tokens % sequence_length:
+            raise ValueError(f"{op}: sequence_length is {sequence_length}, expected it to divide {tokens} tokens")
+        sequences = tokens // sequence_length, sequence_length
         mask = mask.view(sequences) if isinstance(mask, Tensor) else mask
-        routing = logits.unflatten(0, sequences), expert_indices.unflatten(0, sequences)
+        routing = logits.unflatten(0, sequences), best.unflatten(0, sequences)
         return sequence_balance_loss(*routing, scoring_func=self.scoring_func, mask=mask)
 
     @torch.no_grad()
@@ -160,5 +161,5 @@ class MegaGate(Float32Buffers):
 
     def extra_repr(self) -> str:
         names = "hidden_size", "num_experts", "top_k", "scoring_func", "routed_scaling_factor", "vision_enabled"
-        groups = ("num_groups", "top_k_groups", "group_top_k") if self.num_groups > 1 else ()
-        return ", ".join(f"{name}={getattr(self, name)!r}" for name in (*names, *groups))
+        options = {name: getattr(self, name) for name in names} | dict(self._routing)
+        return ", ".join(f"{name}={value!r}" for name, value in options.items())

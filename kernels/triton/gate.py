@@ -116,8 +116,9 @@ def _too_large(operand: Spec, experts: int, top_k: int) -> str | None:
 
 def _declines(correction_bias: Spec, top_k: int, num_groups: int = 1, **_: Any) -> str | None:
     (experts,), most = correction_bias.shape, _most_experts(chip_for(correction_bias))
-    if num_groups > 1 and (experts > most // 2 or num_groups > most // 4):
-        return f"needs at most {most // 2} experts in {most // 4} groups, not {experts} in {num_groups}"
+    # Huawei's compiler overflows on groups in a tile of one row.
+    if num_groups > 1 and (experts > most // 4 or top_k > most // 8 or num_groups > most // 16):
+        return f"needs at most {most // 4} experts in {most // 16} groups, and a top_k of at most {most // 8}"
     return _too_large(correction_bias, experts, top_k)
 
 

@@ -65,8 +65,14 @@ def test_bias_update_does_not_count_dropped_slots(vision_enabled):
 
 
 def test_the_gate_takes_given_experts():
-    given = torch.tensor([[3, 0], [1, 1]])
-    assert torch.equal(MegaGate(**GATE)(torch.randn(2, 8), expert_indices=given)[2], given)
+    with torch.inference_mode():  # as a rollout makes them
+        given = torch.tensor([[3, 0], [1, 1]])
+    gate = MegaGate(**GATE)
+    _, weights, indices = gate(torch.randn(2, 8), expert_indices=given)
+    gate.update_bias(indices)
+    weights[0, 0].backward()
+    assert torch.equal(indices, given)
+    assert gate.weight.grad.any(1).tolist() == [True, False, False, True]
 
 
 def test_bias_updates_balance_the_load():

@@ -36,8 +36,10 @@ def test_values(scoring_func):
     assert_close(hmops.sequence_balance_loss(logits, indices, scoring_func=scoring_func), sum(each) / 3)
     assert_close(hmops.switch_balance_loss(*flat, scoring_func=scoring_func), by_the_formula(*flat, scoring_func))
     gate = hmops.nn.MegaGate(hidden_size=1, num_experts=6, top_k=2, scoring_func=scoring_func)
-    assert_close(gate.balance_loss(*flat, sequence_length=5), sum(each) / 3)
-    assert_close(gate.balance_loss(*flat), by_the_formula(*flat, scoring_func))
+    best = logits.topk(2).indices
+    expected = hmops.sequence_balance_loss(logits, best, scoring_func=scoring_func)
+    assert_close(gate.balance_loss(flat[0], sequence_length=5), expected)
+    assert_close(gate.balance_loss(flat[0]), by_the_formula(flat[0], best.flatten(0, 1), scoring_func))
 
 
 def test_even_routing_gives_one_and_the_loss_is_wide():

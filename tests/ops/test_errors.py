@@ -49,6 +49,7 @@ BAD_ARGUMENTS = [
     ("mega_gate_route", {"vision_bias": T(5)}, ValueError, "vision_bias has shape [5], expected [4]"),
     ("mega_gate_route", {"image_mask": T(6)}, TypeError, "image_mask has dtype torch.float32, expected torch.bool"),
     ("mega_gate", {"num_groups": 3}, ValueError, "num_groups is 3, expected it to divide the 4 experts"),
+    ("mega_gate_route", {"normalize": "false"}, TypeError, "normalize is a str, expected bool"),
     ("mega_gate_route", {"num_groups": 0}, ValueError, "num_groups is 0"),
     ("mega_gate_route", {"top_k_groups": 2}, ValueError, "top_k_groups is 2, expected a finite number from 1 to 1"),
     ("mega_gate_route", {"num_groups": 2, "group_top_k": 3}, ValueError, "group_top_k is 3"),

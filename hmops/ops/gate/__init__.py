@@ -36,7 +36,12 @@ def mega_gate(
     hidden, mask = _as_rows("mega_gate", "hidden_states", hidden_states, image_mask)
     if plan is not None:
         _check_plan(plan, hidden.device)
-    options = top_k, routed_scaling_factor, scoring_func, normalize and (normalize_top1 or top_k != 1)
+    options = (
+        top_k,
+        routed_scaling_factor,
+        scoring_func,
+        _normalises(normalize, normalize_top1, top_k),
+    )
     operands = hidden, weight, correction_bias, vision_bias, mask
     if not (restriction := _restriction(num_groups, top_k_groups, group_top_k, expert_indices)):
         return gate_op(*operands, *options)[:3]
@@ -72,12 +77,23 @@ def mega_gate_route(
     Returns routing weights [T, K], wide, and expert indices [T, K].
     """
     logits, mask = _as_rows("mega_gate_route", "logits", logits, image_mask)
-    options = top_k, routed_scaling_factor, scoring_func, normalize and (normalize_top1 or top_k != 1)
+    options = (
+        top_k,
+        routed_scaling_factor,
+        scoring_func,
+        _normalises(normalize, normalize_top1, top_k),
+    )
     operands = logits, correction_bias, vision_bias, mask
     if not (restriction := _restriction(num_groups, top_k_groups, group_top_k, expert_indices)):
         return route_op(*operands, *options)[:2]
     with reported_as("mega_gate_route"):
         return restricted_route_op(*operands, *options, *restriction)[:2]
+
+
+def _normalises(normalize: bool, normalize_top1: bool, top_k: int) -> bool:
+    if isinstance(normalize, str):  # "false" would be true, so it is left for the primitive to refuse
+        return normalize
+    return normalize and (normalize_top1 or top_k != 1)
 
 
 def _restriction(num_groups: int, top_k_groups: int, group_top_k: int, given: Tensor | None) -> tuple[Any, ...]:

@@ -63,7 +63,7 @@ MODEL = (
     gate("mega_gate_route-32-softmax", None, 32, 2, vision=True, scoring_func="softmax"),
     weights_only(gate("mega_gate-256-in-groups", 7168, 256, 8, **_AS_V3)),
     gate("mega_gate_route-160-in-groups", None, 160, 6, scoring_func="softmax", num_groups=8, group_top_k=1),
-    gate("mega_gate_route-most-groups", None, 1024, 512, vision=True, num_groups=512, top_k_groups=256),
+    gate("mega_gate_route-most-groups", None, 512, 256, vision=True, num_groups=128, top_k_groups=64),
     with_given_experts("mega_gate_route-256-given", None, 256, 6),
     gate("mega_gate_route-largest", None, 2048, 512, vision=True),
 )

@@ -22,16 +22,14 @@ def check_scoring_func(name: str, value: str) -> None:
         raise ValueError(f"{name} is {value!r}, expected one of {', '.join(SCORING_FUNCS)}")
 
 
-def check_groups(experts: int, top_k: int, num_groups: int, top_k_groups: int, group_top_k: int) -> None:
-    check_range("num_groups", num_groups, 1, experts)
+def check_groups(experts: int, top_k: int, num_groups: int, top_k_groups: int, group_top_k: int, op: str = "") -> None:
+    check_range(f"{op}num_groups", num_groups, 1, experts)
     if experts % num_groups:
-        raise ValueError(f"num_groups is {num_groups}, expected it to divide the {experts} experts")
-    check_range("top_k_groups", top_k_groups, 1, num_groups)
-    check_range("group_top_k", group_top_k, 1, experts // num_groups)
+        raise ValueError(f"{op}num_groups is {num_groups}, expected it to divide the {experts} experts")
+    check_range(f"{op}top_k_groups", top_k_groups, 1, num_groups)
+    check_range(f"{op}group_top_k", group_top_k, 1, experts // num_groups)
     if top_k > (most := top_k_groups * (experts // num_groups)):
-        raise ValueError(
-            f"top_k is {top_k}, expected at most the {most} experts of top_k_groups = {top_k_groups} groups"
-        )
+        raise ValueError(f"{op}top_k is {top_k}, expected at most the {most} experts of the open groups")
 
 
 def _route_shapes(
@@ -154,6 +152,8 @@ def _restricted(plain: dict[str, Any]) -> dict[str, Any]:
     return plain | {
         "rows": (*plain["rows"], "expert_indices"),
         "host_inputs": ("expert_indices",),
+        # Only the check reads these two, and the caller may change them before backward.
+        "saved_for": plain.get("saved_for", {}) | {"expert_indices": [], "correction_bias": []},
         "check_values": _check_given_experts,
         "masks": (*plain["masks"], "open_scores"),
         "selects": {"indices": _open_scores},
