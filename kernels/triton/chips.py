@@ -21,7 +21,8 @@ class Chip:
     accumulator_bytes: int  # L0C
     operand_bytes: int  # L1
     narrow_depth: int  # the most terms that one product of 16-bit tiles should sum
-    wide_depth: int  # the same in float32
+    low_depth: int  # the same over tokens, into a tile of at most 64 rows
+    wide_depth: int  # the most in float32
     wide_area: int  # the most results of one float32 product
     cores: int  # cube cores, or multiprocessors
     sorts_integers: bool  # Ascend sorts only floats on its cores, and integers on its slow AI CPU
@@ -33,6 +34,11 @@ class Chip:
 
     def depth(self, dtype: torch.dtype) -> int:
         return self.wide_depth if dtype == torch.float32 else self.narrow_depth
+
+    def widest(self, is_wide: bool) -> int:
+        """The most columns of a product's tile."""
+        area = self.wide_area if is_wide else self.accumulator_bytes // 4
+        return area // square_side(area)
 
     def parts_to_fill(self, tiles: int) -> int:
         """How many parts to cut each tile's sum into, so that every core has work."""
@@ -48,6 +54,7 @@ def ascend(cube_cores: int) -> Chip:
         accumulator_bytes=128 * KIB,
         operand_bytes=512 * KIB,
         narrow_depth=256,
+        low_depth=256,
         wide_depth=256,
         wide_area=128 * 256,
         cores=cube_cores,
@@ -67,6 +74,7 @@ def gpu(multiprocessors: int, shared_bytes: int) -> Chip:
         accumulator_bytes=64 * KIB,
         operand_bytes=min(shared_bytes, 96 * KIB),
         narrow_depth=64,
+        low_depth=32,  # deeper, it spills registers
         # Exact float32 products do not use the tensor cores, and hold their operands' whole depth in registers.
         wide_depth=16,
         wide_area=64 * 64,

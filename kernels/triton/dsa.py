@@ -79,6 +79,8 @@ def _tiles(query: Tensor, at_once: int = 1) -> dict[str, int]:
 def _gradient_tiles(index_query: Tensor, tiles: dict[str, int]) -> dict[str, int]:
     """They also hold rows of the indexer's width. Each lies within one of the `tiles` in which d_scores is written."""
     side = min(tiles["KEYS"], chip_for(index_query).vector_elements(48) // cover(index_query.shape[3]))
+    if index_query.dtype != torch.bfloat16:  # d_scores is then multiplied in float32
+        side = min(side, chip_for(index_query).wide_depth)
     return dict.fromkeys(tiles, max(16, side))
 
 

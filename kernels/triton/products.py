@@ -57,7 +57,7 @@ def _tiles(
     most = chip.accumulator_bytes // 4
     area = min(area or most, most, chip.wide_area if is_wide else most)
     rows = fit(rows, square_side(area))
-    columns = fit(b.shape[3], min(area // rows, most // square_side(most)))
+    columns = fit(b.shape[3], min(area // rows, chip.widest(is_wide)))
     deepest = chip.operand_bytes // (2 * (rows * a.shape[1] + columns * b_terms) * (4 if is_wide else 2))
     deepest = min(deepest, chip.wide_depth if is_wide else chip.narrow_depth)
     if widens:
@@ -131,6 +131,8 @@ def over_tokens(y: Tensor, a: Tensor, b: Tensor) -> None:
 
 def _outer(y: Tensor, a: Tensor, b: Tensor, tiles: dict[str, int], **arguments: Any) -> None:
     samples, groups, rows, columns = y.shape
+    if tiles["ROWS"] <= 64:
+        tiles = tiles | {"DEPTH": min(tiles["DEPTH"], chip_for(y).low_depth)}
     launch(
         device.grouped_outer, _grid(chip_for(y), groups * _count(tiles, rows, columns), samples), y=y,
         y_plane_stride=y.stride(1), y_stride=y.stride(2), **_operand("a", a, a.shape[1]),
