@@ -13,10 +13,11 @@ demo: ISAS = fastest
 demo: build
 	$(BIN)/python -m hmops demo
 
+# `make ascend` and `make cuda` run the tests that this leaves out.
 test: build $(VENV)/.dev
-	$(BIN)/python -m pytest --numprocesses=$(JOBS) --dist=worksteal -q
+	$(BIN)/python -m pytest --numprocesses=$(JOBS) --dist=worksteal -q --ignore=tests/kernels/triton/compilation
 
-# With every op and size on Triton's interpreter and on Inductor too.
+# With every op and size on Triton's interpreter and under each compiled transform, and more drawn examples.
 test-all: export HMOPS_TEST_ALL = 1
 test-all: test
 

@@ -36,3 +36,7 @@ def pytest_configure():
 
 def pytest_collection_finish():
     gc.freeze()  # or each full collection walks all of torch, transformers and the tests
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # or triton reports its objects as leaked

@@ -39,8 +39,8 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("target", TARGETS, ids=[target.id for target in TARGETS])
 
 
-# Of the transforms, only these hand a kernel operands that the backend suite does not.
-_REACH_THE_KERNELS = "test_backward\\[|test_jvp\\[|test_empty_batch|test_per_sample_gradients_of_shared_weights"
+# Of the transforms, only these and the kernels' own tests of vmap hand a kernel anything new.
+_REACH_THE_KERNELS = "test_backward\\[|test_jvp\\[|test_empty_batch"
 _SAME_ON_ANY_BACKEND = f"^tests/transforms/(?!.*({_REACH_THE_KERNELS}))|test_autocast_changes|test_same_bits_twice"
 
 

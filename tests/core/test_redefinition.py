@@ -1,8 +1,7 @@
 """Defining a name again replaces the op, and leaves nothing stale."""
 
-import os
-import subprocess
-import sys
+import uuid
+from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 import torch
@@ -10,6 +9,7 @@ from torch import Tensor
 from torch.utils.flop_counter import FlopCounterMode
 
 import hmops
+from tests.conftest import PROCESSES
 from tests.core.test_define_op import fresh_name, like_x
 
 
@@ -81,21 +81,15 @@ def test_a_refused_definition_keeps_the_old_op():
     assert gradient(op) == [2, 4, 6]
 
 
-PROGRAM = """
-import torch, hmops
-def square(x: torch.Tensor) -> torch.Tensor:
-    return x * x
-op = hmops.define_op("edited::square", square, {}, lambda x: x)
-x = torch.tensor([1.0, 2.0, 3.0], requires_grad=True)
-torch.compile(lambda x: op(x), fullgraph=True)(x).backward(torch.ones(3))
-print(x.grad.tolist(), torch._dynamo.utils.counters["inductor"]["fxgraph_cache_hit"])
-"""
+def compiled_gradient(tag, is_mended):
+    vjp = (lambda d_y, x: 2 * x * d_y) if is_mended else (lambda d_y: d_y)
+    op = hmops.define_op("edited::square", square, vjp, like_x)
+    torch.compiler.config.cache_key_tag = tag
+    return gradient(torch.compile(lambda x: op(x), fullgraph=True))
 
 
-def test_an_edited_rule_gives_no_stale_gradient_in_the_next_process(tmp_path):
-    def run(vjp):
-        environment = os.environ | {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path), "ATEN_CPU_CAPABILITY": "default"}
-        return subprocess.check_output([sys.executable, "-c", PROGRAM.format(vjp)], env=environment, text=True)
-
-    assert run("lambda d_y: d_y") == "[1.0, 1.0, 1.0] 0\n"
-    assert run("lambda d_y, x: 2 * x * d_y") == "[2.0, 4.0, 6.0] 0\n"
+def test_an_edited_rule_gives_no_stale_gradient_in_the_next_process():
+    tag = uuid.uuid4().hex  # the two processes share the cache with each other alone
+    for is_mended, expected in ((False, [1, 1, 1]), (True, [2, 4, 6])):
+        with ProcessPoolExecutor(1, PROCESSES) as pool:
+            assert pool.submit(compiled_gradient, tag, is_mended).result() == expected

@@ -5,6 +5,7 @@ import hmops
 from hmops import diagnostics
 from hmops.core.primitive import registry
 from hmops.diagnostics._pipelines import lines_of
+from hmops.ops.gate.cases import gate
 from hmops.testing._catalogue import RECORDS
 from tests.diagnostics.helpers import captured, forward_and_backward, fused_matmul_step, route
 
@@ -27,7 +28,8 @@ def calls(tmp_path_factory):
         record = next(record for record in RECORDS if record.name == "dsa_dense_indexer_kl_loss")
         query, *rest = record.args()
         torch.func.grad(lambda q: torch.vmap(lambda q: record.call(q, *rest)[0])(q).sum())(query[None])
-        for record in RECORDS:
+        in_groups = [gate("", width, 6, 2, num_groups=3) for width in (None, 4)]
+        for record in (*in_groups, *RECORDS):
             forward_and_backward(record)
         fused_matmul_step(torch.zeros(2, 3, 4), torch.ones(5, 3))
     calls = diagnostics.load(folder).calls

@@ -7,6 +7,7 @@ from hypothesis import HealthCheck, Phase, settings
 
 import hmops
 from hmops.testing import strategies
+from tests.conftest import EXHAUSTIVE
 
 EXAMPLES = int(os.environ.get("HMOPS_TEST_EXAMPLES", "0"))
 OPS = [name for name in strategies.__all__ if name in hmops.__all__]
@@ -14,9 +15,9 @@ each_op = pytest.mark.parametrize("op", OPS)
 
 
 def profile(quick, share=1.0):
-    """`quick` examples by default, and `share` of the number asked for in a long run."""
+    """Half of `quick` examples, all of them in `make test-all`, and `share` of the number asked for in a long run."""
     return settings(
-        max_examples=max(quick, int(EXAMPLES * share)),
+        max_examples=max(quick if EXHAUSTIVE else quick // 2, int(EXAMPLES * share)),
         derandomize=not EXAMPLES,
         database=None,
         deadline=None,

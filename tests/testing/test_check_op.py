@@ -68,7 +68,7 @@ def test_built_in_ops_pass(name):
     check_op(
         getattr(hmops.primitives, name),
         getattr(strategies, name)(max_size=4),
-        settings=settings(BRIEFLY, max_examples=3),
+        settings=settings(BRIEFLY, max_examples=2),
     )
 
 

@@ -21,7 +21,7 @@ law = profile(30, 0.15)
 @given(strategies.mega_gate_route())
 def test_weights_sum_to_the_scaling_factor(call):
     """Logits of size 1 keep the scores far above 1e-20."""
-    weights, _ = call(normalize_top1=True) if call.keywords["top_k"] == 1 else call()
+    weights, _ = call(normalize=True, normalize_top1=True)
     total = weights.sum(-1)
     assert_close(total, torch.full_like(total, call.keywords["routed_scaling_factor"]))
 
@@ -30,9 +30,13 @@ def test_weights_sum_to_the_scaling_factor(call):
 @given(strategies.mega_gate_route(extreme=True), st.randoms(use_true_random=True))
 def test_permuting_the_experts_permutes_the_choice(call, random):
     logits, bias = call.args
-    order = torch.tensor(random.sample(range(len(bias)), len(bias)))
-    vision = {"vision_bias": call.keywords["vision_bias"][order]} if "vision_bias" in call.keywords else {}
-    weights, indices = call.func(logits[:, order], bias[order], **call.keywords | vision)
+    groups = call.keywords.get("num_groups", 1)
+    runs = torch.arange(len(bias)).view(groups, -1).tolist()  # which must stay together
+    order = torch.tensor([e for run in random.sample(runs, groups) for e in random.sample(run, len(run))])
+    moved = {"vision_bias": call.keywords["vision_bias"][order]} if "vision_bias" in call.keywords else {}
+    if "expert_indices" in call.keywords:
+        moved["expert_indices"] = order.argsort()[call.keywords["expert_indices"]]
+    weights, indices = call.func(logits[:, order], bias[order], **call.keywords | moved)
     assert_close((weights, order[indices]), call())
 
 

@@ -2,13 +2,16 @@ import pytest
 import torch
 
 import hmops
+from hmops.families import modules_named
 from hmops.testing._catalogue import RECORDS
 from tests.backends.conftest import TARGETS
+from tests.conftest import EXHAUSTIVE
 from tests.transforms.subject import Subject
 
 # One target for each backend and device. A limited one would decline the catalogue's small shapes.
 WHOLE_BACKENDS = {(target.backend, target.device): target for target in reversed(TARGETS) if not target.limited}
 DIFFERENTIABLE = [record for record in RECORDS if record.differentiable]
+FIRST_OF_EACH_FAMILY = [next(r for r in cases.ODD if r.differentiable) for cases in modules_named("cases")]
 
 
 @pytest.fixture(autouse=True)
@@ -48,6 +51,7 @@ def traced_op(request):
     return Subject(request.param)
 
 
-@pytest.fixture(params=DIFFERENTIABLE, ids=lambda record: record.name)
+@pytest.fixture(params=DIFFERENTIABLE if EXHAUSTIVE else FIRST_OF_EACH_FAMILY, ids=lambda record: record.name)
 def traced_differentiable_op(request):
+    """For tracers of transforms, whose rules are the same for every op."""
     return Subject(request.param)

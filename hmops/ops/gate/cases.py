@@ -53,7 +53,7 @@ VENDOR = (
     gate("mega_gate_route-top1-sigmoid", None, 11, 1, scoring_func="sigmoid"),
     gate("mega_gate_route-softmax", None, 11, 2, scoring_func="softmax"),
     gate("mega_gate_route-256-experts", None, 256, 6),
-    gate("mega_gate_route-256-in-groups", None, 256, 8, vision=True, **_AS_V3),
+    gate("mega_gate_route-256-in-groups", None, 256, 8, **_AS_V3),
 )
 MODEL = (
     *(weights_only(gate(f"mega_gate-{e}-top{k}", 7168, e, k)) for e in (256, 384) for k in (8, 6, 1)),

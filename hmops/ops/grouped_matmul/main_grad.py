@@ -42,8 +42,9 @@ def fused_grouped_matmul(operands: tuple[Any, ...], weight: Tensor, owner: Tenso
     if main_grad is None:
         return matmul_op(*operands)
     owner.grad_added_to_main_grad = True  # type: ignore[attr-defined]
-    address = address_of(main_grad) if _overwrites(owner) else None
-    return _AddsIntoMainGrad.apply(*operands, None, main_grad, address, *options)
+    *floats, group_list, group_list_type = operands
+    address, group_list = address_of(main_grad, group_list) if _overwrites(owner) else (None, group_list)
+    return _AddsIntoMainGrad.apply(*floats, group_list, group_list_type, None, main_grad, address, *options)
 
 
 def _allocates_late(owner: Tensor) -> bool:

@@ -26,9 +26,9 @@ def clear_once(main_grad: Tensor, owner: Tensor, around_forward: int) -> None:
 
 
 @torch.library.custom_op("hmops_private::address_of", mutates_args=())
-def address_of(main_grad: Tensor) -> Tensor:
-    """And the backward around this forward."""
-    return torch.tensor([main_grad.data_ptr(), current_backward()], device="cpu")
+def address_of(main_grad: Tensor, group_list: Tensor) -> tuple[Tensor, Tensor]:
+    """And the backward around this forward. The list passes through, or the compiler would put this off to backward."""
+    return torch.tensor([main_grad.data_ptr(), current_backward()], device="cpu"), group_list.clone()
 
 
 @torch.library.custom_op("hmops_private::clear_once_", mutates_args=["main_grad"])
@@ -51,4 +51,4 @@ def _clear(main_grad: Tensor) -> None:
     main_grad.zero_()
 
 
-address_of.register_fake(lambda main_grad: torch.empty(2, dtype=torch.int64, device="cpu"))
+address_of.register_fake(lambda _, ends: (torch.empty(2, dtype=torch.int64, device="cpu"), torch.empty_like(ends)))

@@ -9,11 +9,13 @@ from tests.kernels.cpu.products import each_dtype, isa, laid_out  # noqa: F401
 from tests.kernels.cpu.splitting import check_on_threads
 
 
-@pytest.mark.parametrize("experts", [[3], [-2, 0, 5], [0, 10**6], [-(2**63), 0, 2**63 - 1]], ids=str)
+@pytest.mark.parametrize(
+    "experts", [[3], [-1], [-2, -1, 0, 5], [0, 10**6], [-(2**63), 0, 2**63 - 2], [0, 2**63 - 1]], ids=str
+)
 def test_any_integers_are_sorted_stably(experts):
     indices = torch.tensor(experts)[torch.randint(len(experts), (3, 20))].T
     _, rows = hmops.moe_token_permute(torch.ones(20, 1), indices)
-    assert torch.equal(rows.long(), indices.flatten().argsort(stable=True).argsort())
+    assert torch.equal(rows.long(), indices.where(indices >= 0, 2**63 - 1).flatten().argsort(stable=True).argsort())
 
 
 @each_dtype

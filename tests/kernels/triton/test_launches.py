@@ -95,8 +95,8 @@ def test_bad_lengths_are_clamped(on):
 def test_the_sort_is_exact_where_float32_is_not(on, integers):
     info = torch.iinfo(integers)
     centres = torch.tensor([2, 2**24, 2**30 + 7, info.max // 3, info.max - 100, info.max - 2], dtype=integers)
-    indices = (centres[:, None] + torch.tensor([2, -2, 1, 0, -1, 1], dtype=integers)).flatten()[torch.randperm(42)]
-    _, rows = on.forward(hmops.moe_token_permute, torch.ones(42, 1), indices[:, None])
+    indices = (centres[:, None] + torch.tensor([2, -2, 1, 0, -1, 1], dtype=integers)).flatten()[torch.randperm(36)]
+    _, rows = on.forward(hmops.moe_token_permute, torch.ones(36, 1), indices[:, None])
     assert rows.tolist() == indices.argsort(stable=True).argsort().tolist()
 
 
