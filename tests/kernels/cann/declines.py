@@ -1,5 +1,6 @@
 """cann may decline a call only if the vendor would refuse it. The doubles, with their own limits, are the judge."""
 
+import importlib.util
 from contextlib import contextmanager
 from unittest import mock
 
@@ -10,12 +11,14 @@ from hmops.kernels import cann
 from hmops.kernels.interface import Spec
 from tests.kernels.cann.doubles.refusals import Refused
 
-UNBOUND = ("mega_gate", "mhc_head", "dsa_dense_attention_lse")  # the first with all its forms
+UNBOUND = ("mhc_head", "dsa_dense_attention_lse")  # in families that cann otherwise serves
 _confirmed = set()
 
 
 def is_expected(primitive, reason):
-    return primitive.startswith(UNBOUND) or (primitive, reason) in _confirmed
+    family = registry[f"hmops::{primitive}"].reference.__module__.rpartition(".")[2]
+    is_unbound = primitive in UNBOUND or importlib.util.find_spec(f"hmops.kernels.cann.{family}") is None
+    return is_unbound or (primitive, reason) in _confirmed
 
 
 @contextmanager
