@@ -26,7 +26,8 @@ _ON_THE_AI_CORE = {
     "scatter": _UP_TO_INT32,
     "scatter_add": _UP_TO_INT32,
 }
-_NOT_AUDITED = ("tests/", "hmops/testing/", "hmops/cli/")  # they read results back, as any user may
+# The tests and the test kit, which make operands and read results back, as any user may.
+_NOT_AUDITED = re.compile(r"tests/|hmops/(testing/|cli/|core/noise\.py|ops/\w+/cases\.py)")
 
 
 class Finding(NamedTuple):
@@ -81,7 +82,7 @@ def _audited_caller():
             continue
         if file.startswith("reference/"):
             in_reference = in_reference or (file, frame.f_lineno)
-        elif file.startswith(_NOT_AUDITED) or (in_reference and file.startswith("hmops/core/")):
+        elif _NOT_AUDITED.match(file) or (in_reference and file.startswith("hmops/core/")):
             return None
         else:
             return in_reference or (file, frame.f_lineno)
