@@ -25,4 +25,4 @@ sanitize: $(VENV)/.dev
 	$(BIN)/cmake --build build/sanitize --parallel $(JOBS)
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	  ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 UBSAN_OPTIONS=print_stacktrace=1 \
-	  $(BIN)/python -m pytest -p tests.kernels.cpu.sanitized --capture=sys $(PYTEST_ARGS)
+	  HMOPS_TEST_ALL=1 $(BIN)/python -m pytest -p tests.kernels.cpu.sanitized --capture=sys $(PYTEST_ARGS)

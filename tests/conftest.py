@@ -12,7 +12,7 @@ os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).pare
 # Inductor would first try out every instruction set, each in a process of its own.
 os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
 
-# Without it, the slowest parts run on fewer ops and sizes. `make test-all` sets it.
+# `make test-all` sets it. Without it, the slowest parts run on fewer ops and sizes: see repeats.py.
 EXHAUSTIVE = os.environ.get("HMOPS_TEST_ALL") == "1"
 ACCELERATOR = torch.accelerator.current_accelerator(check_available=True)
 if ACCELERATOR is None:
@@ -36,6 +36,7 @@ def pytest_configure():
 
 def pytest_collection_finish():
     gc.freeze()  # or each full collection walks all of torch, transformers and the tests
+    gc.set_threshold(50_000)
 
 
 def pytest_unconfigure():

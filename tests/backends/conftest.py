@@ -6,13 +6,12 @@ import re
 import sys
 
 import pytest
-import torch
 
 from hmops.core.execution import forget_plans
-from hmops.testing._catalogue import VENDOR_SIZED
 from tests.backends.harness import Harness, RightlyDeclined
 from tests.backends.target import Target
 from tests.conftest import EXHAUSTIVE
+from tests.repeats import is_a_repeat
 
 
 def _targets():
@@ -39,26 +38,13 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("target", TARGETS, ids=[target.id for target in TARGETS])
 
 
-# Of the transforms, only these and the kernels' own tests of vmap hand a kernel anything new.
-_REACH_THE_KERNELS = "test_backward\\[|test_jvp\\[|test_empty_batch"
-_SAME_ON_ANY_BACKEND = f"^tests/transforms/(?!.*({_REACH_THE_KERNELS}))|test_autocast_changes|test_same_bits_twice"
-
-
-def _repeats_other_tests(item):
-    """What an interpreter is spared. The vendor's sizes are there for cann, and it has tests of its own for tiles."""
-    params = item.callspec.params
-    is_vendor_sized = params.get("vendor") or params.get("record") in VENDOR_SIZED
-    is_the_plain_check = item.originalname == "test_agrees_with_float64" and params["dtype"] == torch.bfloat16
-    return (is_vendor_sized and not is_the_plain_check) or re.search(_SAME_ON_ANY_BACKEND, item.nodeid)
-
-
 def pytest_collection_modifyitems(config, items):
     """This sees the tests of every folder, wherever one has a target among its parameters."""
 
     def is_wanted(item):
         values = item.callspec.params.values() if hasattr(item, "callspec") else ()
         targets = [value for value in values if isinstance(value, Target)]
-        if not EXHAUSTIVE and any(target.slow for target in targets) and _repeats_other_tests(item):
+        if not EXHAUSTIVE and is_a_repeat(item, any(target.slow for target in targets)):
             return False
         return all(not target.skip and re.search(target.only, item.nodeid) for target in targets)
 

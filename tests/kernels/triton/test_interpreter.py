@@ -49,7 +49,7 @@ def test_mended_arithmetic_has_the_bits_of_torch():
 
 def test_a_fault_that_float32_hides_is_caught_in_bfloat16():
     def failed(dtype):
-        x, weight = torch.randn(4, 16384, dtype=dtype), torch.randn(1, 16384, 16, dtype=dtype)
+        x, weight = torch.randn(4, 4096, dtype=dtype), torch.randn(1, 4096, 16, dtype=dtype)
         groups = {"group_list": torch.tensor([4])}
         (comparison,) = compare_backends(hmops.grouped_matmul, (x, weight), groups, backends=["triton"])
         assert comparison.exception is comparison.declined is None

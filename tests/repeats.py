@@ -1,0 +1,35 @@
+"""Combinations that only `make test-all` runs, each beside what covers its kind in `make test`."""
+
+import re
+
+import torch
+
+from hmops.kernels.cpu import current_isa
+from hmops.testing._catalogue import VENDOR_SIZED
+
+_OTHER_FORMS_OF_AN_OP = r"(mega_gate_route|mega_gate-|grouped_matmul-|mhc_head|\w+-bsnd)"
+_ANYWHERE = [
+    # Higher orders run on the reference whatever the backend, and the C++ backend's run of them stays.
+    r"test_derivatives.py::test_(jacobians|functorch_names)\[.*reference",
+    # Tracers see an opaque primitive. Every record is still compiled, with dynamic shapes too, and passes opcheck.
+    rf"test_compile.py::test_(forward_and_backward_with_inductor|export\w+)\[{_OTHER_FORMS_OF_AN_OP}",
+    r"test_a_jvp_survives_compilation\[cpu-",  # its run on the reference stays
+    rf"kernels/cpu/.*::test_threads\[(?!.*\b{current_isa()}\b)",  # every instruction set shares the threading
+    r"test_built_in_ops_pass\[(?!mhc_pre)",  # test_properties puts every op through the same checks
+]
+_ON_AN_INTERPRETER = [
+    # Only these transforms, and the kernels' own tests of vmap, hand a kernel anything new.
+    r"^tests/transforms/(?!.*(test_backward\[|test_jvp\[|test_empty_batch))",
+    r"test_autocast_changes|test_same_bits_twice",  # the core turns autocast off, and an interpreter has no races
+    r"test_agrees_with_float64.*bfloat16-dsa.*x128",  # test_tiles takes the indexer across tiles
+]
+
+
+def is_a_repeat(item, is_interpreted):
+    if is_interpreted:
+        # The vendor's sizes are there for cann's limits.
+        params = item.callspec.params
+        is_the_plain_check = item.originalname == "test_agrees_with_float64" and params["dtype"] == torch.bfloat16
+        if (params.get("vendor") or params.get("record") in VENDOR_SIZED) and not is_the_plain_check:
+            return True
+    return bool(re.search("|".join(_ANYWHERE + _ON_AN_INTERPRETER * is_interpreted), item.nodeid))
