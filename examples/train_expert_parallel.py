@@ -128,6 +128,7 @@ def main() -> None:
     model = LanguageModel().to(device)
     distribute(model, device.type, options.expert_ranks)
     train(model, device, options.steps)
+    dist.barrier()  # gloo's threads may still hold the last tensors, and freeing one as Python exits aborts the process
     dist.destroy_process_group()
 
 

@@ -8,6 +8,7 @@ from hmops.core.define import define_op
 from hmops.core.explain import explain
 from hmops.core.op import Op
 from hmops.kernels.interface import Spec
+from hmops.ops.compress import dsa_compress
 from hmops.ops.dsa import dsa_dense_indexer_kl_loss, dsa_dense_indexer_lse
 from hmops.ops.experts import moe_experts
 from hmops.ops.gate import mega_gate, mega_gate_route
@@ -16,6 +17,7 @@ from hmops.ops.gate_plan import MegaGatePlan, build_mega_gate_plan
 from hmops.ops.grouped_matmul import grouped_matmul
 from hmops.ops.mhc import mhc_head, mhc_post, mhc_pre, sinkhorn
 from hmops.ops.moe import moe_token_permute, moe_token_unpermute, swiglu
+from hmops.ops.sparse import dsa_indexer, dsa_kl_loss, dsa_sparse_attention
 
 __all__ = [
     "BackendError",
@@ -26,8 +28,12 @@ __all__ = [
     "build_mega_gate_plan",
     "define_op",
     "diagnostics",
+    "dsa_compress",
     "dsa_dense_indexer_kl_loss",
     "dsa_dense_indexer_lse",
+    "dsa_indexer",
+    "dsa_kl_loss",
+    "dsa_sparse_attention",
     "explain",
     "grouped_matmul",
     "mega_gate",

@@ -1,5 +1,6 @@
 """Every built-in op as an `Op`, under its name in `torch.ops.hmops`. docs/primitives.md describes them."""
 
+from hmops.ops.compress.primitives import compress_op as dsa_compress
 from hmops.ops.dsa.primitives import attention_lse_op as dsa_dense_attention_lse
 from hmops.ops.dsa.primitives import indexer_lse_op as dsa_dense_indexer_lse
 from hmops.ops.dsa.primitives import kl_op as dsa_dense_indexer_kl_loss
@@ -17,11 +18,18 @@ from hmops.ops.mhc.primitives import sinkhorn_op as sinkhorn
 from hmops.ops.moe.primitives import permute_op as moe_token_permute
 from hmops.ops.moe.primitives import swiglu_op as swiglu
 from hmops.ops.moe.primitives import unpermute_op as moe_token_unpermute
+from hmops.ops.sparse.primitives import attention_op as dsa_sparse_attention
+from hmops.ops.sparse.primitives import indexer_op as dsa_indexer
+from hmops.ops.sparse.primitives import kl_op as dsa_kl_loss
 
 __all__ = [
+    "dsa_compress",
     "dsa_dense_attention_lse",
     "dsa_dense_indexer_kl_loss",
     "dsa_dense_indexer_lse",
+    "dsa_indexer",
+    "dsa_kl_loss",
+    "dsa_sparse_attention",
     "grouped_matmul",
     "grouped_matmul_accumulate_",
     "grouped_matmul_outer",

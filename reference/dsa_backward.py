@@ -1,4 +1,4 @@
-"""The indexer loss's backward on any backend: its forward makes the gradients, in one pass over the teacher."""
+"""Either indexer loss's backward on any backend: its forward makes the gradients, in one pass over the teacher."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -15,8 +15,10 @@ class _Outputs(NamedTuple):
     kept_weights: Tensor
 
 
-def backward_from(forward: Callable[..., None]) -> Callable[..., tuple[Tensor, Tensor, Tensor]]:
-    """`forward` takes every argument of dsa_dense_indexer_kl_loss by keyword, and fills `out`."""
+def backward_from(
+    forward: Callable[..., None], weights: str = "head_weights"
+) -> Callable[..., tuple[Tensor, Tensor, Tensor]]:
+    """`forward` takes every argument of the loss by keyword, and fills `out`. `weights` names its third."""
 
     def backward(
         d_kl: Tensor, kept_query: Tensor | None, kept_key: Tensor | None, kept_weights: Tensor | None, **call: Any
@@ -24,7 +26,7 @@ def backward_from(forward: Callable[..., None]) -> Callable[..., tuple[Tensor, T
         if kept_query is not None and kept_key is not None and kept_weights is not None:
             return scale_gradients(d_kl, kept_query, kept_key, kept_weights)
         # requires_grad was only a hint: it reads False under grad(vmap) and compile(grad).
-        shapes = d_kl.shape, *(call[name].shape for name in ("index_query", "index_key", "head_weights"))
+        shapes = d_kl.shape, *(call[name].shape for name in ("index_query", "index_key", weights))
         out = _Outputs(*map(d_kl.new_empty, shapes))
         forward(out=out, **call | {"keep_gradients": True})
         return scale_gradients(d_kl, out.kept_query, out.kept_key, out.kept_weights)

@@ -39,6 +39,7 @@ def define_op(
     outputs: Sequence[str] = ("y",),
     differentiable: Sequence[str] | None = None,
     residuals: Sequence[str] = (),
+    detached: Sequence[str] = (),
     passthrough: Mapping[str, str] | None = None,
     rows: Sequence[str] = (),
     row_ndim: int = 1,
@@ -81,6 +82,7 @@ def define_op(
         outputs: The names of the results.
         differentiable: The inputs that get gradients; by default every tensor.
         residuals: Further results of the forward, hidden from the caller, that only backward kernels may ask for.
+        detached: Float outputs that have no gradient. As with residuals, only backward kernels may ask for them.
         passthrough: `{output: input}` returns that input, uncopied, as a last output. `vjp` adds its cotangent.
         rows: Inputs whose rows are independent and give the rows of every output. They may have any leading axes,
             which rules and kernels see as one. Mapping only these costs vmap a single kernel call.
@@ -114,12 +116,14 @@ def define_op(
     _check_name(name)
     passthrough, saved_for, selects = dict(passthrough or {}), dict(saved_for or {}), dict(selects or {})
     lists = {"outputs": outputs, "differentiable": differentiable, "residuals": residuals, "rows": rows}
-    lists |= {"host_inputs": host_inputs, "constants": constants, "masks": masks}
+    lists |= {"host_inputs": host_inputs, "constants": constants, "masks": masks, "detached": detached}
     for option, value in [*lists.items(), *(("a value of saved_for", readers) for readers in saved_for.values())]:
         if isinstance(value, str):
             raise TypeError(f"{name}: {option} is the string {value!r}, expected a list of names")
     if jvp and not vjp:
         raise ValueError(f"{name}: jvp needs a vjp too")
+    if strays := set(detached) - set(outputs):
+        raise ValueError(f"{name}: {strays.pop()} is in detached, but the op has no such output")
     declared = inspect.signature(forward).parameters
     pinned = [output for output in outputs if output in declared and declared[output].default is None]
     parameters = parameters_of(name, forward, skip=pinned)
@@ -152,7 +156,7 @@ def define_op(
     )
     shape_rule = Rule(name, shapes, names)
     seeded = inspect.signature(vjp).parameters if vjp else {}
-    varying = [output for output in outputs if f"d_{output}" in seeded]
+    varying = [output for output in outputs if f"d_{output}" in seeded and output not in detached]
 
     def output_specs(specs: dict[str, Any]) -> Specs:
         found = as_tuple(shape_rule(specs))
@@ -163,7 +167,7 @@ def define_op(
         if len(found) != len(results):
             raise TypeError(f"the shape rule gave {len(found)} Specs, expected {results}")
         for output, spec in zip(outputs, found, strict=False):
-            if vjp and spec and spec.dtype.is_floating_point and output not in varying:
+            if vjp and spec and spec.dtype.is_floating_point and output not in (*varying, *detached):
                 raise TypeError(f"the VJP rule must take the cotangent d_{output}")
         found = tuple(spec and spec._replace(shape=tuple(spec.shape)) for spec in found)
         leading = dict.fromkeys(primitive.row_inputs | primitive.row_outputs, primitive.row_axes(specs) or 0)
@@ -194,7 +198,7 @@ def define_op(
         jvp_rule = Rule(name, jvp, [*names, *(f"d_{source}" for source in differentiable), "bind"])
         derivatives = FromOtherOps(*common, vjp_rule=vjp_rule, jvp_rule=jvp_rule)
     elif vjp:
-        primitive.backward = backward_of(primitive, vjp, residuals, passthrough, vjp_flops, vjp_stages)
+        primitive.backward = backward_of(primitive, vjp, (*detached, *residuals), passthrough, vjp_flops, vjp_stages)
         derivatives = FromBackwardPrimitive(*common, backward=primitive.backward)
     defaults = {key: p.default for key, p in declared.items() if key in names and p.default is not p.empty}
     return _install(primitive, derivatives, len(outputs), defaults, next(iter(passthrough.values()), None))

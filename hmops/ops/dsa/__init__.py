@@ -5,8 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from hmops.core.checks import check_range, check_shape, check_tensor, reported_as
+from hmops.core.checks import check_shape, check_tensor, reported_as
 from hmops.core.torch_internals import under_torch_func
+from hmops.ops.coefficient import weighted_mean
 from hmops.ops.dsa.primitives import attention_lse_op, indexer_lse_op, kl_op
 from hmops.ops.index_lists import IndexList, as_index_tensor
 
@@ -58,11 +59,6 @@ def dsa_dense_indexer_kl_loss(
     indexer = index_query, index_key, head_weights
     teacher = query, key, query_rope, key_rope
     lengths = _document_ends(op, index_query, index_key, query_lengths, key_lengths, layout)
-    if isinstance(loss_coefficient, Tensor):
-        check_shape(f"{op}: loss_coefficient", loss_coefficient)
-    elif not torch.compiler.is_compiling():  # where a check would make each new value recompile
-        check_range(f"{op}: loss_coefficient", loss_coefficient)
-        loss_coefficient = float(loss_coefficient)
     if indexer_lse is None:
         with reported_as(op):
             indexer_lse = indexer_lse_op(*indexer, *lengths)
@@ -73,8 +69,6 @@ def dsa_dense_indexer_kl_loss(
             softmax_max, softmax_sum = attention_lse_op(*teacher, *lengths, scale)
     keep_gradients = torch.is_grad_enabled() and any(isinstance(t, Tensor) and t.requires_grad for t in indexer)
     kl = kl_op(*indexer, *teacher, softmax_max, softmax_sum, *indexer_lse, *lengths, scale, keep_gradients)
-    if isinstance(loss_coefficient, Tensor):
-        loss_coefficient = loss_coefficient.to(kl.dtype)
     if layout == "BSND" and lengths[0] is not None:
         count = lengths[0].sum(0).clamp(min=1).to(kl.dtype)
         # A scalar on the host needs no upload, which would be a sync. Under vmap it may be no scalar.
@@ -82,8 +76,7 @@ def dsa_dense_indexer_kl_loss(
         tokens: Tensor | int = count[0] if stays else count.to(kl.device)
     else:
         tokens = max(index_query.shape[0] * (index_query.shape[1] if layout == "BSND" else 1), 1)
-    # torch cannot scale an empty vmap of scalars, and a coefficient in float16 must not be divided in that dtype.
-    return (kl.unsqueeze(-1) * loss_coefficient / tokens).sum()
+    return weighted_mean(f"{op}: loss_coefficient", kl, loss_coefficient, tokens)
 
 
 def _document_ends(

@@ -34,22 +34,31 @@ class _Tokens:
         return tensor if ends is None else self.operands.with_nan(tensor, torch.arange(tokens) >= ends[..., -1:])
 
 
-def _indexer(operands: Operands) -> tuple[_Tokens, tuple[Tensor, Tensor, Tensor]]:
-    """q·k is an odd multiple of a unit, and so never at relu's kink: of its products only the first is odd."""
-    queries, keys, heads, width = operands.axes(4, volume=8)
-    heads = min(heads, max(1, 2**17 // max(1, queries**2)))  # the keys may become as many as the queries
-    tokens, generator = _Tokens(operands, queries, keys), operands.generator()
+def indexer_vectors(
+    operands: Operands, queries: tuple[int, ...], keys: tuple[int, ...], exact: bool = False
+) -> tuple[Tensor, Tensor]:
+    """q·k is an odd multiple of a unit, and so never at relu's kink: of its products only the first is odd.
+
+    If `exact`, all share one unit, so that no sum of them is rounded.
+    """
+    generator = operands.generator()
 
     def lattice(shape: tuple[int, ...], spacing: int, unit: float) -> Tensor:
         points = spacing * torch.randint(-3, 4, shape, generator=generator).double()
         points[..., :1] = 2 * torch.randint(-3, 3, points[..., :1].shape, generator=generator) + 1
-        if operands.dtype.itemsize > 2 and operands.flag():  # a positive factor on a whole vector changes no sign
+        if operands.dtype.itemsize > 2 and not exact and operands.flag():  # a factor on a whole vector changes no sign
             points *= 0.5 + torch.rand((*shape[:-1], 1), generator=generator)
         scaled = (points * unit * operands.magnitude(torch.float16, at_most=8)).to(operands.dtype)
         return arranged(operands.draw, scaled, len(shape) - 1).detach().requires_grad_()
 
-    q = lattice((*tokens.queries, heads, width), 1, inverse_root(width) / 2)
-    k = lattice((*tokens.keys, 1, width), 2, 1 / 4)
+    return lattice(queries, 1, inverse_root(queries[-1]) / 2), lattice(keys, 2, 1 / 4)
+
+
+def _indexer(operands: Operands) -> tuple[_Tokens, tuple[Tensor, Tensor, Tensor]]:
+    queries, keys, heads, width = operands.axes(4, volume=8)
+    heads = min(heads, max(1, 2**17 // max(1, queries**2)))  # the keys may become as many as the queries
+    tokens = _Tokens(operands, queries, keys)
+    q, k = indexer_vectors(operands, (*tokens.queries, heads, width), (*tokens.keys, 1, width))
     w = operands.parameter(*tokens.queries, heads, scale=inverse_root(heads), at_most=8)
     return tokens, (tokens.padded(q, 0), tokens.padded(k, 1), tokens.padded(w, 0))
 

@@ -1,0 +1,18 @@
+"""Weighting a loss."""
+
+import torch
+from torch import Tensor
+
+from hmops.core.checks import check_range, check_shape
+
+
+def weighted_mean(name: str, sums: Tensor, coefficient: float | Tensor, tokens: Tensor | int) -> Tensor:
+    """The total of `sums`, times the coefficient that is called `name`, over `tokens`."""
+    if isinstance(coefficient, Tensor):
+        check_shape(name, coefficient)
+        coefficient = coefficient.to(sums.dtype)
+    elif not torch.compiler.is_compiling():  # where a check would make each new value recompile
+        check_range(name, coefficient)
+        coefficient = float(coefficient)
+    # torch cannot scale an empty vmap of scalars, and a coefficient in float16 must not be divided in that dtype.
+    return (sums.unsqueeze(-1) * coefficient / tokens).sum()

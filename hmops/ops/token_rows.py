@@ -1,0 +1,76 @@
+"""From a public function's [B, S, ...] to a primitive's rows, each of which packs documents of its own."""
+
+import math
+from typing import Any
+
+from torch import Tensor
+
+from hmops.core.checks import FLOATS, check_dtype, check_shape, check_tensor
+from hmops.ops.index_lists import as_index_tensor
+from hmops.reference.precision import wide_dtype
+
+
+def for_each_row(parameter: Tensor, rows: tuple[int, ...], dtype: Any) -> Tensor:
+    """As a row input it costs vmap no loop. Widened first, its gradient is summed before it is rounded."""
+    return parameter.to(wide_dtype(dtype)).expand(*rows, *parameter.shape)
+
+
+class TokenRows:
+    """Lengths run through all batch rows, which are then merged into one. Without them each stays a row.
+
+    Shapes are checked here, since merging would hide a mismatch. An operand that is None stays None.
+    """
+
+    def __init__(
+        self,
+        op: str,
+        name: str,
+        first: Tensor,
+        axes: tuple[str, ...],
+        lengths: dict[str, Any],
+        may_be_merged: bool = False,
+    ) -> None:
+        check_tensor(op, name, first)
+        came_merged = may_be_merged and first.ndim == 1 + len(axes)
+        check_shape(f"{op}: {name}", first, *(("T",) if came_merged else ("B", "S")), *axes)
+        self.op, self.leading = op, tuple(first.shape[: first.ndim - len(axes)])
+        self.tokens = math.prod(self.leading)
+        self.ends = [None if ends is None else as_index_tensor(op, key, ends) for key, ends in lengths.items()]
+        self.merges = not came_merged and any(ends is not None for ends in self.ends)
+        self.first = first.flatten(0, 1) if self.merges else first
+
+    def _check(self, name: str, tensor: Tensor, *axes: Any) -> None:
+        check_tensor(self.op, name, tensor)
+        check_shape(f"{self.op}: {name}", tensor, *axes)
+
+    def _placed(self, name: str, tensor: Tensor | None, *axes: Any) -> Tensor | None:
+        if tensor is None:
+            return None
+        self._check(name, tensor, *axes)
+        return tensor.flatten(0, 1) if self.merges else tensor
+
+    def queries(self, name: str, tensor: Tensor | None, *axes: Any) -> Tensor | None:
+        return self._placed(name, tensor, *self.leading, *axes)
+
+    def keys(self, name: str, tensor: Tensor | None, *axes: Any) -> Tensor | None:
+        return self._placed(name, tensor, *self.leading[:-1], "rows", *axes)
+
+    def per_token(self, name: str, tensor: Tensor | None, *axes: Any) -> Tensor | None:
+        """An operand that comes as [B·S, ...]."""
+        if tensor is None:
+            return None
+        self._check(name, tensor, self.tokens, *axes)
+        return tensor if self.merges or len(self.leading) == 1 else tensor.view(*self.leading, *tensor.shape[1:])
+
+    def parameter(self, name: str, tensor: Tensor | None, *axes: Any) -> Tensor | None:
+        if tensor is None:
+            return None
+        self._check(name, tensor, *axes)
+        check_dtype(f"{self.op}: {name}", tensor, *FLOATS)
+        return for_each_row(tensor, () if self.merges else self.leading[:-1], self.first.dtype)
+
+    def merged(self, result: Tensor) -> Tensor:
+        return result if self.merges else result.flatten(0, 1)
+
+    def batched(self, result: Tensor, length: int) -> Tensor:
+        return result.view(self.leading[0], length, *result.shape[1:]) if self.merges else result
