@@ -1,6 +1,7 @@
 """Derivatives of any order against float64 finite differences."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from hmops.core import observers
 from hmops.testing._deviation import magnitude
 from hmops.testing._flat import (
     FlatCall,
@@ -50,9 +52,28 @@ def check_grads(
         raise ValueError(f"check_grads: {call.name} has no float tensor among its arguments")
     tensors = [in_float64_on_its_device(tensor) for tensor in call.tensors]
     point = tuple(tensors[i].contiguous() for i in call.varied)
-    function = _Function(call.as_function_of_varied(tensors), point, tuple(call.names[i] for i in call.varied))
+    apply = _without_detached(call.as_function_of_varied(tensors), point)
+    function = _Function(apply, point, tuple(call.names[i] for i in call.varied))
     with torch.enable_grad():
         _Checker(call.name, modes, rtol, atol, torch.Generator().manual_seed(seed)).check(function, order)
+
+
+def _without_detached(apply: Callable[..., Tensors], point: Tensors) -> Callable[..., Tensors]:
+    """Leaves out the outputs that an op declares `detached`. Any other that lacks a derivative is a fault."""
+    calls: list[observers.Call] = []
+    try:
+        with observers.observe(calls.append):
+            outputs = apply(*point)
+    except Exception:
+        return apply  # the check itself reports it
+    detached = {
+        output.untyped_storage().data_ptr()
+        for call in calls
+        for name, output in zip(call.primitive.outputs, call.outputs, strict=True)
+        if output is not None and call.primitive.backward and f"d_{name}" not in call.primitive.backward.cotangents
+    } - {0}
+    kept = [not detached or output.untyped_storage().data_ptr() not in detached for output in outputs]
+    return lambda *tensors: tuple(itertools.compress(apply(*tensors), kept))
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from hmops.kernels.interface import Kernel
 from hmops.reference.dsa_backward import backward_from
 
 
-def _on_host(*lengths: Tensor | None) -> list[Tensor | None]:
+def on_host(*lengths: Tensor | None) -> list[Tensor | None]:
     return [None if ends is None else ends.cpu() for ends in lengths]
 
 
@@ -21,7 +21,7 @@ def dsa_dense_indexer_lse(
     key_lengths: Tensor | None,
     out: Any,
 ) -> None:
-    native.dsa_dense_indexer_lse(index_query, index_key, head_weights, *_on_host(query_lengths, key_lengths), *out)
+    native.dsa_dense_indexer_lse(index_query, index_key, head_weights, *on_host(query_lengths, key_lengths), *out)
 
 
 def dsa_dense_attention_lse(
@@ -34,7 +34,7 @@ def dsa_dense_attention_lse(
     scale: float,
     out: Any,
 ) -> None:
-    native.dsa_dense_attention_lse(query, key, query_rope, key_rope, *_on_host(query_lengths, key_lengths), scale, *out)
+    native.dsa_dense_attention_lse(query, key, query_rope, key_rope, *on_host(query_lengths, key_lengths), scale, *out)
 
 
 def dsa_dense_indexer_kl_loss(
@@ -57,7 +57,7 @@ def dsa_dense_indexer_kl_loss(
 ) -> None:
     operands = index_query, index_key, head_weights, query, key, query_rope, key_rope
     statistics = softmax_max, softmax_sum, indexer_max, indexer_sum
-    native.dsa_dense_indexer_kl_loss(*operands, *statistics, *_on_host(query_lengths, key_lengths), scale, *out)
+    native.dsa_dense_indexer_kl_loss(*operands, *statistics, *on_host(query_lengths, key_lengths), scale, *out)
 
 
 KERNELS = {

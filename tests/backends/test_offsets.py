@@ -49,13 +49,11 @@ def spread(target):
 @pytest.mark.parametrize("axis", [0, -1])
 def test_operands_and_cotangents(on, spread, record, axis):
     def cotangents(outputs):
-        return [spread(torch.randn_like(out), axis) if out.ndim else torch.ones_like(out) for out in floats(outputs)]
-
-    def floats(outputs):
-        return tuple(out for out in outputs if out.is_floating_point())
+        seeds = [torch.randn_like(out) if out.is_floating_point() else None for out in outputs]
+        return [seed if seed is None or seed.ndim == 0 else spread(seed, axis) for seed in seeds]
 
     args = [spread(tensor, axis) for tensor in record.args(on.dtype)]
-    on.check(lambda *tensors: floats(record.call(*tensors)), *args, cotangents=cotangents)
+    on.check(record.call, *args, cotangents=cotangents)
 
 
 def test_main_grad(on, spread):

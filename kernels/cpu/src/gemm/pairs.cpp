@@ -99,23 +99,6 @@ int transpose_pairs(Source source, Rows<float> target) {
   return source.least_exponent();
 }
 
-// Multiplying.
-
-struct Pairs {
-  static constexpr int kVectors = kPairPanel / kLanes;
-  static HMOPS_INLINE Vec add(const float* a, Vec b, Vec sum) {
-    return _mm512_dpbf16_ps(sum, __m512bh(b), __m512bh(Bits{} + bit_cast<uint32_t>(*a)));
-  }
-};
-
-struct TinyPairs {
-  static constexpr int kVectors = 2;
-  static HMOPS_INLINE Vec add(const float* a, Vec b, Vec sum) {
-    const Bits left = Bits{} + bit_cast<uint32_t>(*a), right = Bits(b);
-    return fma(Vec(left << 16), Vec(right << 16), fma(Vec(left & 0xffff0000u), Vec(right & 0xffff0000u), sum));
-  }
-};
-
 }  // namespace
 
 int pack_left_pairs(const Matrix& a, Rows<float> target) {
@@ -131,10 +114,8 @@ int pack_right_pairs(const Matrix& b, Rows<float> target, Index width) {
 
 template <class T>
 void multiply_pairs(const PairedProduct& product, Rows<T> target, Prefetcher& prefetcher) {
-  // A number's last bit is worth 2^(exponent − 134). If the product of two is normal, so is every sum but zero.
-  const auto [low, high] = std::minmax(product.a_exponent, product.b_exponent);
-  const bool is_normal = low > 0 && low + high - 2 * 134 >= -126;
-  is_normal ? multiply_as<Pairs>(product, target, prefetcher) : multiply_as<TinyPairs>(product, target, prefetcher);
+  with_pair_terms(product.a_exponent, product.b_exponent,
+                  [&](auto terms) { multiply_as<decltype(terms)>(product, target, prefetcher); });
 }
 
 template void multiply_pairs(const PairedProduct&, Rows<float>, Prefetcher&);
