@@ -17,7 +17,9 @@ _MOST_PROGRAMS = 65535  # in a whole grid on Ascend, and along its second axis o
 _MOST_INDEX_WIDTH = 256
 
 
-def _documents(query: Tensor, key: Tensor, query_lengths: Tensor | None, key_lengths: Tensor | None) -> dict[str, Any]:
+def document_arguments(
+    query: Tensor, key: Tensor, query_lengths: Tensor | None, key_lengths: Tensor | None
+) -> dict[str, Any]:
     return {
         "query_ends": list_on(query.device, query_lengths),
         "key_ends": list_on(query.device, key_lengths),
@@ -36,7 +38,7 @@ def _in_batches(**tensors: Tensor | None) -> dict[str, Any]:
     return arguments
 
 
-def _indexer(index_query: Tensor, index_key: Tensor, head_weights: Tensor) -> dict[str, Any]:
+def indexer_arguments(index_query: Tensor, index_key: Tensor, head_weights: Tensor) -> dict[str, Any]:
     width = index_query.shape[3]
     tile = fit(width, chip_for(index_query).wide_depth if index_query.dtype == torch.float32 else _MOST_INDEX_WIDTH)
     return {
@@ -66,7 +68,7 @@ def _teacher(
     return arguments | _in_batches(query=query, key=key, query_rope=query_rope, key_rope=key_rope)
 
 
-def _tiles(query: Tensor, at_once: int = 1) -> dict[str, int]:
+def score_tiles(query: Tensor, at_once: int = 1) -> dict[str, int]:
     """Tiles of scores, for a kernel that works out `at_once` of them side by side."""
     chip, width = chip_for(query), min(cover(query.shape[3]), _MOST_INDEX_WIDTH)
     area = min(chip.vector_elements(48), chip.accumulator_bytes // (16 * at_once))
@@ -84,12 +86,12 @@ def _gradient_tiles(index_query: Tensor, tiles: dict[str, int]) -> dict[str, int
     return dict.fromkeys(tiles, max(16, side))
 
 
-def _most_tiles(tokens: int, side: int, lengths: Tensor | None) -> int:
+def most_tiles(tokens: int, side: int, lengths: Tensor | None) -> int:
     """Each document may end inside a tile."""
     return tile_count(tokens, side) + (0 if lengths is None else lengths.shape[1] - 1)
 
 
-def _grid(query: Tensor, tiles: int) -> tuple[int, int]:
+def batch_grid(query: Tensor, tiles: int) -> tuple[int, int]:
     return min(chip_for(query).matrix_programs, tiles, _MOST_PROGRAMS // len(query)), len(query)
 
 
@@ -108,12 +110,13 @@ def dsa_dense_indexer_lse(
 ) -> None:
     out.maximum.fill_(-torch.inf)
     out.exp_sum.zero_()
-    tiles = _tiles(index_query)
+    tiles = score_tiles(index_query)
     tiles["QUERIES"] = min(tiles["QUERIES"], cover(USUAL_TOKENS // chip_for(index_query).cores, 16))
-    grid = _grid(index_query, _most_tiles(index_query.shape[1], tiles["QUERIES"], query_lengths))
+    grid = batch_grid(index_query, most_tiles(index_query.shape[1], tiles["QUERIES"], query_lengths))
     launch(
-        device.indexer_lse, grid, out.maximum, out.exp_sum, **_indexer(index_query, index_key, head_weights), **tiles,
-        **_documents(index_query, index_key, query_lengths, key_lengths),
+        device.indexer_lse, grid, out.maximum, out.exp_sum, **tiles,
+        **indexer_arguments(index_query, index_key, head_weights),
+        **document_arguments(index_query, index_key, query_lengths, key_lengths),
     )  # fmt: skip
 
 
@@ -121,11 +124,11 @@ def dsa_dense_attention_lse(
     query: Tensor, key: Tensor, query_lengths: Tensor | None, key_lengths: Tensor | None, out: Any, **teacher: Any
 ) -> None:
     maximum, exp_sum = (out.maximum.new_full(out.maximum.mT.shape, value) for value in (-torch.inf, 0))
-    tiles = _tiles(query)
-    grid = _grid(query, _most_tiles(query.shape[1], tiles["QUERIES"], query_lengths) * query.shape[2])
+    tiles = score_tiles(query)
+    grid = batch_grid(query, most_tiles(query.shape[1], tiles["QUERIES"], query_lengths) * query.shape[2])
     launch(
         device.attention_lse, grid, maximum, exp_sum,
-        **_teacher(query, key, **teacher), **_documents(query, key, query_lengths, key_lengths), **tiles,
+        **_teacher(query, key, **teacher), **document_arguments(query, key, query_lengths, key_lengths), **tiles,
     )  # fmt: skip
     out.maximum.copy_(maximum.mT)
     out.exp_sum.copy_(exp_sum.mT)
@@ -146,22 +149,27 @@ def dsa_dense_indexer_kl_loss(
     **teacher: Any,
 ) -> None:
     batch, queries, heads, width = index_query.shape
-    keys, tiles = index_key.shape[1], _tiles(index_query, at_once=2)
+    keys, tiles = index_key.shape[1], score_tiles(index_query, at_once=2)
     small_tiles = _gradient_tiles(index_query, tiles)
     # For self-attention a band's d_scores is at most a quarter the size of the queries' gradient, or one tile high.
     tallest = max(tiles["QUERIES"], floor_power(heads * width // 4))
     band_rows = min(queries, tallest) if keep_gradients else queries
-    shared: dict[str, Any] = _indexer(index_query, index_key, head_weights) | {"band_rows": band_rows, "d_scores": None}
-    shared |= _documents(index_query, index_key, query_lengths, key_lengths)
+    shared: dict[str, Any] = indexer_arguments(index_query, index_key, head_weights) | {
+        "band_rows": band_rows,
+        "d_scores": None,
+    }
+    shared |= document_arguments(index_query, index_key, query_lengths, key_lengths)
     attention = _teacher(**teacher) | {"softmax_max": _head_major(softmax_max), "softmax_sum": _head_major(softmax_sum)}
     attention |= {"indexer_max": dense(indexer_max), "indexer_sum": dense(indexer_sum)}
-    grid = _grid(index_query, _most_tiles(band_rows, tiles["QUERIES"], query_lengths) * tile_count(keys, tiles["KEYS"]))
+    grid = batch_grid(
+        index_query, most_tiles(band_rows, tiles["QUERIES"], query_lengths) * tile_count(keys, tiles["KEYS"])
+    )
     if keep_gradients:
         side = small_tiles["QUERIES"]
         # The first band sees only as many keys as it has queries: too few tiles, unless programs share the heads.
         parts = math.gcd(heads, floor_power(chip_for(index_query).parts_to_fill(tile_count(tallest, side))))
-        query_grid = _grid(index_query, _most_tiles(band_rows, side, query_lengths) * heads)
-        key_grid = _grid(index_query, _most_tiles(keys, side, key_lengths) * parts)
+        query_grid = batch_grid(index_query, most_tiles(band_rows, side, query_lengths) * heads)
+        key_grid = batch_grid(index_query, most_tiles(keys, side, key_lengths) * parts)
         shared["d_scores"] = out.kl.new_empty((batch, band_rows, keys))
         d_query, d_weights = out.kept_query.zero_(), torch.zeros_like(shared["weights"])
         d_key = out.kl.new_zeros((batch, keys, parts, width))
@@ -178,7 +186,7 @@ def dsa_dense_indexer_kl_loss(
         out.kept_weights.copy_(d_weights.mT)
 
 
-def _declines(index_query: Spec | None = None, query: Spec | None = None, **_: Any) -> str | None:
+def declines(index_query: Spec | None = None, query: Spec | None = None, **_: Any) -> str | None:
     for spec in (index_query, query):
         if spec is not None and spec.shape[0] > _MOST_PROGRAMS:
             return f"needs a batch of at most {_MOST_PROGRAMS}, not {spec.shape[0]}"
@@ -188,8 +196,8 @@ def _declines(index_query: Spec | None = None, query: Spec | None = None, **_: A
 
 
 KERNELS = {
-    "dsa_dense_indexer_lse": Kernel(dsa_dense_indexer_lse, _declines),
-    "dsa_dense_attention_lse": Kernel(dsa_dense_attention_lse, _declines),
-    "dsa_dense_indexer_kl_loss": Kernel(dsa_dense_indexer_kl_loss, _declines),
-    "dsa_dense_indexer_kl_loss_backward": Kernel(backward_from(dsa_dense_indexer_kl_loss), _declines),
+    "dsa_dense_indexer_lse": Kernel(dsa_dense_indexer_lse, declines),
+    "dsa_dense_attention_lse": Kernel(dsa_dense_attention_lse, declines),
+    "dsa_dense_indexer_kl_loss": Kernel(dsa_dense_indexer_kl_loss, declines),
+    "dsa_dense_indexer_kl_loss_backward": Kernel(backward_from(dsa_dense_indexer_kl_loss), declines),
 }

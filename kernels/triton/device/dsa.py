@@ -25,12 +25,12 @@ from .tiles import (
 
 
 @triton.jit
-def _in_batch(base, rows, stride):
+def in_batch(base, rows, stride):
     return base + offset(tl.program_id(1), rows) * stride
 
 
 @triton.jit
-def _document(query_ends, key_ends, document, documents, q_start, k_start, queries, keys):
+def next_document(query_ends, key_ends, document, documents, q_start, k_start, queries, keys):
     """Its two ends, and its first query that sees a key. Query i sees the keys from k_start to i + k_end − q_end."""
     index = offset(tl.program_id(1), documents) + document
     q_end = segment_end(query_ends, index, q_start, queries, False)
@@ -74,7 +74,7 @@ def _index_dots(
 
 
 @triton.jit
-def _indexer_scores(
+def indexer_scores(
     index_query, index_key, weights, i, q_end, j, k_end, queries, heads, width,
     QUERIES: tl.constexpr, KEYS: tl.constexpr, WIDTH: tl.constexpr, PARTS: tl.constexpr,
 ):  # fmt: skip
@@ -92,8 +92,8 @@ def _head_dots(
     WIDTH: tl.constexpr, PARTS: tl.constexpr,
 ):  # fmt: skip
     """Adds one head's q·k. Fewer than `heads` heads are shared by runs of neighbours."""
-    q = _in_batch(query, query_pitch, query_heads * width) + head // (heads // query_heads) * width
-    k = _in_batch(key, key_pitch, key_heads * width) + head // (heads // key_heads) * width
+    q = in_batch(query, query_pitch, query_heads * width) + head // (heads // query_heads) * width
+    k = in_batch(key, key_pitch, key_heads * width) + head // (heads // key_heads) * width
     return _add_dots(total, q, query_heads * width, i, q_end, k, key_heads * width, j, k_end, width, WIDTH, PARTS)
 
 
@@ -140,19 +140,19 @@ def indexer_lse(
     index_query_pitch, index_key_pitch, index_heads, index_width,
     QUERIES: tl.constexpr, KEYS: tl.constexpr, INDEX_WIDTH: tl.constexpr, INDEX_PARTS: tl.constexpr,
 ):  # fmt: skip
-    maximum, exp_sum = _in_batch(maximum, 1, queries), _in_batch(exp_sum, 1, queries)
-    index_query = _in_batch(index_query, index_query_pitch, index_heads * index_width)
-    index_key, weights = _in_batch(index_key, index_key_pitch, index_width), _in_batch(weights, index_heads, queries)
+    maximum, exp_sum = in_batch(maximum, 1, queries), in_batch(exp_sum, 1, queries)
+    index_query = in_batch(index_query, index_query_pitch, index_heads * index_width)
+    index_key, weights = in_batch(index_key, index_key_pitch, index_width), in_batch(weights, index_heads, queries)
     q_start, k_start, dealt = tl.cast(0, tl.int64), tl.cast(0, tl.int64), tl.cast(0, tl.int64)
     for document in range(documents):
-        q_end, k_end, first = _document(query_ends, key_ends, document, documents, q_start, k_start, queries, keys)
+        q_end, k_end, first = next_document(query_ends, key_ends, document, documents, q_start, k_start, queries, keys)
         tiles = tl.cdiv(q_end - first, QUERIES)
         for tile in range(first_turn(dealt), tiles, tl.num_programs(0)):
             i = first + tile * QUERIES
             last = i + k_end - q_end
             top, total = tl.full((QUERIES,), -INFINITY, tl.float32), tl.zeros((QUERIES,), tl.float32)
             for j in range(k_start, tl.minimum(last + QUERIES, k_end), KEYS):
-                scores = _indexer_scores(
+                scores = indexer_scores(
                     index_query, index_key, weights, i, q_end, j, k_end, queries, index_heads, index_width,
                     QUERIES, KEYS, INDEX_WIDTH, INDEX_PARTS,
                 )  # fmt: skip
@@ -169,10 +169,10 @@ def attention_lse(
     QUERIES: tl.constexpr, KEYS: tl.constexpr,
     WIDTH: tl.constexpr, PARTS: tl.constexpr, ROPE_WIDTH: tl.constexpr, ROPE_PARTS: tl.constexpr,
 ):  # fmt: skip
-    maximum, exp_sum = _in_batch(maximum, heads, queries), _in_batch(exp_sum, heads, queries)
+    maximum, exp_sum = in_batch(maximum, heads, queries), in_batch(exp_sum, heads, queries)
     q_start, k_start, dealt = tl.cast(0, tl.int64), tl.cast(0, tl.int64), tl.cast(0, tl.int64)
     for document in range(documents):
-        q_end, k_end, first = _document(query_ends, key_ends, document, documents, q_start, k_start, queries, keys)
+        q_end, k_end, first = next_document(query_ends, key_ends, document, documents, q_start, k_start, queries, keys)
         tiles = tl.cdiv(q_end - first, QUERIES) * heads
         for tile in range(first_turn(dealt), tiles, tl.num_programs(0)):
             i, head = first + tile // heads * QUERIES, tile % heads
@@ -200,14 +200,14 @@ def divergence(
     WIDTH: tl.constexpr, PARTS: tl.constexpr, ROPE_WIDTH: tl.constexpr, ROPE_PARTS: tl.constexpr,
 ):  # fmt: skip
     """For `band_rows` queries from `band` on: this program's `sums` of KL, and d_scores [batch, band_rows, keys]."""
-    index_query = _in_batch(index_query, index_query_pitch, index_heads * index_width)
-    index_key, weights = _in_batch(index_key, index_key_pitch, index_width), _in_batch(weights, index_heads, queries)
-    softmax_max, softmax_sum = _in_batch(softmax_max, heads, queries), _in_batch(softmax_sum, heads, queries)
-    indexer_max, indexer_sum = _in_batch(indexer_max, 1, queries), _in_batch(indexer_sum, 1, queries)
+    index_query = in_batch(index_query, index_query_pitch, index_heads * index_width)
+    index_key, weights = in_batch(index_key, index_key_pitch, index_width), in_batch(weights, index_heads, queries)
+    softmax_max, softmax_sum = in_batch(softmax_max, heads, queries), in_batch(softmax_sum, heads, queries)
+    indexer_max, indexer_sum = in_batch(indexer_max, 1, queries), in_batch(indexer_sum, 1, queries)
     kl = tl.zeros((QUERIES,), tl.float32)
     q_start, k_start, dealt = tl.cast(0, tl.int64), tl.cast(0, tl.int64), tl.cast(0, tl.int64)
     for document in range(documents):
-        q_end, k_end, first = _document(query_ends, key_ends, document, documents, q_start, k_start, queries, keys)
+        q_end, k_end, first = next_document(query_ends, key_ends, document, documents, q_start, k_start, queries, keys)
         stop = tl.minimum(q_end, band + band_rows)
         for i in range(tl.maximum(first, band), stop, QUERIES):
             last = i + k_end - q_end
@@ -225,7 +225,7 @@ def divergence(
                     top = load_vector(softmax_max + offset(head, queries), i, stop, QUERIES)
                     share = 1 / (load_vector(softmax_sum + offset(head, queries), i, stop, QUERIES) * heads)
                     p += tl.exp(logits - top[:, None]) * share[:, None]
-                scores = _indexer_scores(
+                scores = indexer_scores(
                     index_query, index_key, weights, i, stop, j, k_end, queries, index_heads, index_width,
                     QUERIES, KEYS, INDEX_WIDTH, INDEX_PARTS,
                 )  # fmt: skip
@@ -235,10 +235,10 @@ def divergence(
                 kl += tl.sum(tl.where(visible, p * (tl.log(tl.where(p == 0, 1.0, p)) - log_y), 0.0), 1)
                 if d_scores is not None:
                     gap = tl.where(visible, tl.exp(log_y) - p, 0.0)
-                    store_tile(_in_batch(d_scores, band_rows, keys), keys, i - band, stop - band, j, k_end, gap)
+                    store_tile(in_batch(d_scores, band_rows, keys), keys, i - band, stop - band, j, k_end, gap)
             dealt += tiles
         q_start, k_start = q_end, k_end
-    store_vector(_in_batch(sums, tl.num_programs(0), QUERIES) + tl.program_id(0) * QUERIES, 0, QUERIES, kl)
+    store_vector(in_batch(sums, tl.num_programs(0), QUERIES) + tl.program_id(0) * QUERIES, 0, QUERIES, kl)
 
 
 @kernel
@@ -250,12 +250,12 @@ def query_gradients(
     """With g = Σⱼ d_scoresⱼ·[q·kⱼ > 0]·kⱼ, one head's d_query is w·g and its d_weights is q·g."""
     WHOLE: tl.constexpr = INDEX_WIDTH * INDEX_PARTS
     stride = index_heads * index_width
-    d_query, index_query = _in_batch(d_query, queries, stride), _in_batch(index_query, index_query_pitch, stride)
-    d_weights, weights = _in_batch(d_weights, index_heads, queries), _in_batch(weights, index_heads, queries)
-    d_scores, index_key = _in_batch(d_scores, band_rows, keys), _in_batch(index_key, index_key_pitch, index_width)
+    d_query, index_query = in_batch(d_query, queries, stride), in_batch(index_query, index_query_pitch, stride)
+    d_weights, weights = in_batch(d_weights, index_heads, queries), in_batch(weights, index_heads, queries)
+    d_scores, index_key = in_batch(d_scores, band_rows, keys), in_batch(index_key, index_key_pitch, index_width)
     q_start, k_start, dealt = tl.cast(0, tl.int64), tl.cast(0, tl.int64), tl.cast(0, tl.int64)
     for document in range(documents):
-        q_end, k_end, first = _document(query_ends, key_ends, document, documents, q_start, k_start, queries, keys)
+        q_end, k_end, first = next_document(query_ends, key_ends, document, documents, q_start, k_start, queries, keys)
         first, stop = tl.maximum(first, band), tl.minimum(q_end, band + band_rows)
         tiles = tl.cdiv(tl.maximum(stop - first, 0), QUERIES) * index_heads
         for tile in range(first_turn(dealt), tiles, tl.num_programs(0)):
@@ -290,12 +290,12 @@ def key_gradients(
     """
     WHOLE: tl.constexpr = INDEX_WIDTH * INDEX_PARTS
     stride, heads = index_heads * index_width, index_heads // parts
-    d_key, index_key = _in_batch(d_key, keys, parts * index_width), _in_batch(index_key, index_key_pitch, index_width)
-    index_query, weights = _in_batch(index_query, index_query_pitch, stride), _in_batch(weights, index_heads, queries)
-    d_scores = _in_batch(d_scores, band_rows, keys)
+    d_key, index_key = in_batch(d_key, keys, parts * index_width), in_batch(index_key, index_key_pitch, index_width)
+    index_query, weights = in_batch(index_query, index_query_pitch, stride), in_batch(weights, index_heads, queries)
+    d_scores = in_batch(d_scores, band_rows, keys)
     q_start, k_start, dealt = tl.cast(0, tl.int64), tl.cast(0, tl.int64), tl.cast(0, tl.int64)
     for document in range(documents):
-        q_end, k_end, first = _document(query_ends, key_ends, document, documents, q_start, k_start, queries, keys)
+        q_end, k_end, first = next_document(query_ends, key_ends, document, documents, q_start, k_start, queries, keys)
         first, stop = tl.maximum(first, band), tl.minimum(q_end, band + band_rows)
         tiles = tl.where(first < stop, tl.cdiv(stop + k_end - q_end - k_start, KEYS) * parts, 0)
         for tile in range(first_turn(dealt), tiles, tl.num_programs(0)):

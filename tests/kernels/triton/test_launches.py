@@ -48,8 +48,9 @@ def test_no_token_count_compiles_a_new_kernel(record, chip):
         return set(launches_of(record, torch.bfloat16, CHIPS[chip], count))
 
     is_a_stride = any(arg.ndim > 1 and arg.shape[-1] == 4099 for arg in record.args(device="meta", tokens=4099))
-    for first, *others in ([16, 4096], [2, 17, 4097]) if is_a_stride else [[1, 16, 17, 4096]]:
-        assert [binaries(count) for count in others] == [binaries(first)] * len(others)
+    for counts in ([16, 4096], [2, 17, 4097]) if is_a_stride else [[1, 16, 17, 4096]]:
+        first, *others = filter(None, map(binaries, counts))  # too few tokens to fill a group launch nothing
+        assert others == [first] * len(others)
 
 
 def test_every_primitive_has_a_kernel():

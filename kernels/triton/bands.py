@@ -1,0 +1,128 @@
+"""The sparse ops' products, a band of queries at a time, which keeps their scratch memory within O(T·K)."""
+
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from hmops.kernels.triton.chips import fit, floor_power, tile_count
+from hmops.kernels.triton.device import gathered
+from hmops.kernels.triton.device.slots import list_slots
+from hmops.kernels.triton.dsa import batch_grid, document_arguments
+from hmops.kernels.triton.launch import chip_for, launch
+
+SLOTS = 64  # a query's count of slots is a multiple of this
+_WIDEST = 128
+_LOWEST_BAND, _USUAL_SLOTS = 256, 2048
+
+
+def whole_tiles(count: int, tile: int = SLOTS) -> int:
+    return tile_count(count, tile) * tile
+
+
+def band_ranges(queries: int, slots: int, heads: int) -> Iterator[dict[str, int]]:
+    """An array of a band holds about as much as one of [queries, slots], but has queries enough for every core."""
+    height = max(_LOWEST_BAND, floor_power(queries * min(slots, _USUAL_SLOTS) // (heads * slots)))
+    for band in range(0, queries, height):
+        yield {"band": band, "band_rows": min(height, queries - band)}
+
+
+def entry_documents(query: Tensor, entries: int, window_kv: Tensor | None, call: dict[str, Any]) -> dict[str, Any]:
+    arguments = document_arguments(query, query, call["actual_seq_qlen"], call["actual_seq_kvlen"])
+    if call["actual_seq_kvlen"] is not None:  # without a window, only the entries bound the key tokens
+        most = (entries + arguments["documents"]) * call["compress_ratio"]
+        arguments["keys"] = most if window_kv is None else window_kv.shape[1]
+    return arguments | {"entries": entries, "ratio": call["compress_ratio"]}
+
+
+def bank_of(*parts: Tensor | None) -> Tensor:
+    """[batch, 1 + rows, width in whole tiles], as device/slots.py describes it."""
+    keys = torch.cat([part[:, :, 0] for part in parts if part is not None], 1)
+    return F.pad(keys, (0, -keys.shape[2] % fit(keys.shape[2], _WIDEST), 1, 0)).contiguous()
+
+
+def gradient_bank(op: str, bank: Tensor) -> Tensor:
+    if torch.are_deterministic_algorithms_enabled():
+        message = (
+            f"{op} sums the keys' gradient with atomics on the triton backend, so it is not deterministic, as "
+            "torch.use_deterministic_algorithms asks. Pass that warn_only=True, or use hmops.backend('reference')."
+        )
+        if not torch.is_deterministic_algorithms_warn_only_enabled():
+            raise RuntimeError(message)
+        if not bank.is_cpu:  # where one program runs after another
+            warnings.warn(message, stacklevel=2)
+    return torch.zeros_like(bank, dtype=torch.float32)
+
+
+class Band:
+    """Some queries of every batch row, with their slots. `arguments` are those that every kernel over it takes."""
+
+    def __init__(self, query: Tensor, slots: int, extent: dict[str, int]) -> None:
+        self.query, self.height, self.slots = query, extent["band_rows"], slots
+        rows = query.new_empty((len(query), self.height, slots), dtype=torch.int32)
+        counts = query.new_zeros((len(query), self.height), dtype=torch.int32)
+        self.arguments = {"rows": rows, "counts": counts, "queries": query.shape[1], "slots": slots, **extent}
+
+    def array(self, *axes: int) -> Tensor:
+        return self.query.new_empty((len(self.query), self.height, *axes, self.slots), dtype=torch.float32)
+
+    def launch(self, kernel: Any, tiles: int, *args: Any, **named: Any) -> None:
+        """With `tiles` tasks for each query."""
+        launch(kernel, batch_grid(self.query, self.height * tiles), *args, **self.arguments | named)
+
+    def dots(self, left: Tensor, width: int, bank: Tensor, rope: Tensor | None = None, rope_bank: Any = None) -> Tensor:
+        """Of the first `width` channels of `left`."""
+        heads, depth = left.shape[2], min(_WIDEST, chip_for(left).depth(left.dtype))
+        result, tile = self.array(heads), fit(heads, 64)
+        rope_width, rope_bank_width = (0, 0) if rope is None else (rope.shape[3], rope_bank.shape[2])
+        self.launch(
+            gathered.dots, tile_count(heads, tile), result, left, bank, rope, rope_bank, **_sizes(bank, heads, width),
+            stride=left.shape[3], rope_width=rope_width, rope_bank_width=rope_bank_width,
+            HEADS=tile, SLOTS=SLOTS, WIDTH=fit(width, depth), ROPE_WIDTH=fit(rope_width, depth),
+        )  # fmt: skip
+        return result
+
+    def weigh(self, result: Tensor, width: int, weights: Tensor, bank: Tensor) -> None:
+        """Into the first `width` channels of `result`."""
+        heads = result.shape[2]
+        tiles = {"HEADS": fit(heads, 32), "SLOTS": _depth(bank, SLOTS), "WIDTH": fit(width, _WIDEST)}
+        tasks = tile_count(heads, tiles["HEADS"]) * tile_count(width, tiles["WIDTH"])
+        sizes = _sizes(bank, heads, width)
+        self.launch(gathered.weigh, tasks, result, weights, bank, stride=result.shape[3], **sizes, **tiles)
+
+    def scatter(self, bank: Tensor, weights: Tensor, factors: Tensor, more: tuple[Any, Any] = (None, None)) -> None:
+        heads, width = factors.shape[2:]
+        tiles = {"HEADS": fit(heads, _depth(factors, 32)), "SLOTS": 32, "WIDTH": fit(width, _WIDEST)}
+        self.launch(
+            gathered.scatter, tile_count(width, tiles["WIDTH"]), bank, weights, factors, *more,
+            more_stride=0 if more[1] is None else more[1].shape[3], **_sizes(bank, heads, width), **tiles,
+        )  # fmt: skip
+
+
+def _sizes(bank: Tensor, heads: int, width: int) -> dict[str, int]:
+    return {"bank_rows": bank.shape[1], "bank_width": bank.shape[2], "heads": heads, "width": width}
+
+
+def _depth(narrow: Tensor, most: int) -> int:
+    """Of a product with a float32 tile, which only beside bfloat16 is split for the matrix units."""
+    return most if narrow.dtype == torch.bfloat16 else min(most, chip_for(narrow).wide_depth)
+
+
+def bands(query: Tensor, entries: Tensor | None, heads: int, call: dict[str, Any]) -> Iterator[Band]:
+    """`heads` is the most that an array of a band will have."""
+    indices, window_kv = call["topk_indices"], call.get("window_kv")
+    entry_rows = 0 if entries is None else entries.shape[1]
+    window = 0 if window_kv is None else min(call["sliding_window"], window_kv.shape[1])
+    if indices is not None:
+        indices = (indices if indices.dtype == torch.int32 else indices.clamp(-1, entry_rows).int()).contiguous()
+    top_k = 0 if indices is None else indices.shape[3]
+    listing = entry_documents(query, entry_rows, window_kv, call) | {"indices": indices, "top_k": top_k}
+    listing |= {"window": window, "window_slots": whole_tiles(window), "SLOTS": SLOTS}
+    slots = whole_tiles(window) + whole_tiles(top_k or entry_rows)
+    for extent in band_ranges(query.shape[1], slots, heads):
+        band = Band(query, slots, extent)
+        band.launch(list_slots, 1, **listing)
+        yield band
