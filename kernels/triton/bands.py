@@ -69,9 +69,9 @@ class Band:
     def array(self, *axes: int) -> Tensor:
         return self.query.new_empty((len(self.query), self.height, *axes, self.slots), dtype=torch.float32)
 
-    def launch(self, kernel: Any, tiles: int, *args: Any, **named: Any) -> None:
-        """With `tiles` tasks for each query."""
-        launch(kernel, batch_grid(self.query, self.height * tiles), *args, **self.arguments | named)
+    def launch(self, kernel: Any, tasks: int, *args: Any, **named: Any) -> None:
+        """With so many `tasks` for each query."""
+        launch(kernel, batch_grid(self.query, self.height * tasks), *args, **self.arguments | named)
 
     def dots(self, left: Tensor, width: int, bank: Tensor, rope: Tensor | None = None, rope_bank: Any = None) -> Tensor:
         """Of the first `width` channels of `left`."""
@@ -95,11 +95,24 @@ class Band:
 
     def scatter(self, bank: Tensor, weights: Tensor, factors: Tensor, more: tuple[Any, Any] = (None, None)) -> None:
         heads, width = factors.shape[2:]
-        tiles = {"HEADS": fit(heads, _depth(factors, 32)), "SLOTS": 32, "WIDTH": fit(width, _WIDEST)}
-        self.launch(
-            gathered.scatter, tile_count(width, tiles["WIDTH"]), bank, weights, factors, *more,
-            more_stride=0 if more[1] is None else more[1].shape[3], **_sizes(bank, heads, width), **tiles,
-        )  # fmt: skip
+        tile, sizes = fit(width, _WIDEST), _sizes(bank, heads, width)
+        named = {"more_stride": 0 if more[1] is None else more[1].shape[3], **sizes}
+        named |= {"HEADS": fit(heads, _depth(factors, 32)), "SLOTS": 32, "WIDTH": tile}
+        if chip_for(bank).adds_beside_products:
+            tiles = tile_count(width, tile)
+            self.launch(
+                gathered.scatter, tiles, bank, None, weights, factors, *more, first_column=0, tiles=tiles, **named
+            )
+            return
+        terms = self.array(tile)
+        for column in range(0, width, tile):
+            self.launch(
+                gathered.scatter, 1, bank, terms, weights, factors, *more, first_column=column, tiles=1, **named
+            )
+            self.launch(
+                gathered.add_terms, 1, bank, terms, bank_rows=bank.shape[1], bank_width=bank.shape[2], column=column,
+                SLOTS=SLOTS, WIDTH=tile,
+            )  # fmt: skip
 
 
 def _sizes(bank: Tensor, heads: int, width: int) -> dict[str, int]:
@@ -122,7 +135,7 @@ def bands(query: Tensor, entries: Tensor | None, heads: int, call: dict[str, Any
     listing = entry_documents(query, entry_rows, window_kv, call) | {"indices": indices, "top_k": top_k}
     listing |= {"window": window, "window_slots": whole_tiles(window), "SLOTS": SLOTS}
     slots = whole_tiles(window) + whole_tiles(top_k or entry_rows)
-    for extent in band_ranges(query.shape[1], slots, heads):
+    for extent in band_ranges(query.shape[1], slots, max(heads, fit(query.shape[3], _WIDEST))):
         band = Band(query, slots, extent)
         band.launch(list_slots, 1, **listing)
         yield band

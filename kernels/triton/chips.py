@@ -26,6 +26,8 @@ class Chip:
     wide_area: int  # the most results of one float32 product
     cores: int  # cube cores, or multiprocessors
     sorts_integers: bool  # Ascend sorts only floats on its cores, and integers on its slow AI CPU
+    # In a kernel that also uses the cube, both of Ascend's vector cores would run an atomic on gathered rows.
+    adds_beside_products: bool
     options: Mapping[str, int]  # for the compiler
 
     def vector_elements(self, bytes_each: int) -> int:
@@ -59,6 +61,7 @@ def ascend(cube_cores: int) -> Chip:
         wide_area=128 * 256,
         cores=cube_cores,
         sorts_integers=False,
+        adds_beside_products=False,
         # Double buffering stays on chip. Between the cube and vector cores it is the work of cv-pipelining, a pass that
         # reads freed memory in ascendnpu-ir 1.2.0. With less to do, it seldom crashes.
         options={"limit_auto_multi_buffer_only_for_local_buffer": True},
@@ -80,6 +83,7 @@ def gpu(multiprocessors: int, shared_bytes: int) -> Chip:
         wide_area=64 * 64,
         cores=multiprocessors,
         sorts_integers=True,
+        adds_beside_products=True,
         # Left to choose its own limit, ptxas spills a few registers to fit one more program.
         options={"num_warps": 8, "num_stages": 2, "enable_fp_fusion": True, "maxnreg": 255},
     )

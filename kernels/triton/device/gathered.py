@@ -85,15 +85,17 @@ def _add_outer(total, weights, slots, j, factors, stride, heads, column, width, 
 
 @kernel
 def scatter(
-    bank, weights, factors, more_weights, more_factors, rows, counts, queries, band, band_rows, bank_rows, slots,
-    heads, more_stride, width, bank_width, HEADS: tl.constexpr, SLOTS: tl.constexpr, WIDTH: tl.constexpr,
+    bank, terms, weights, factors, more_weights, more_factors, rows, counts, queries, band, band_rows, bank_rows, slots,
+    heads, more_stride, width, bank_width, first_column, tiles,
+    HEADS: tl.constexpr, SLOTS: tl.constexpr, WIDTH: tl.constexpr,
 ):  # fmt: skip
-    """Adds weightsᵀ·factors, and a second such product, into the slots' rows of a wide bank."""
-    bank, tiles = in_batch(bank, bank_rows, bank_width), tl.cdiv(width, WIDTH)
+    """Adds `tiles` of weightsᵀ·factors, and of a second such product, into the slots' rows of a wide bank.
+
+    Given `terms` [batch, band_rows, slots, WIDTH], it leaves its one tile there instead, for `add_terms`.
+    """
     for task in range(tl.program_id(0), band_rows * tiles, tl.num_programs(0)):
-        t, column = task // tiles, task % tiles * WIDTH
+        t, column = task // tiles, first_column + task % tiles * WIDTH
         for j in range(0, tl.load(in_rows(counts, t, band_rows, 1)), SLOTS):
-            chosen = tl.load(in_rows(rows, t, band_rows, slots) + j + tl.arange(0, SLOTS))
             total = _add_outer(
                 tl.zeros((SLOTS, WIDTH), tl.float32), in_rows(weights, t, band_rows, offset(heads, slots)), slots, j,
                 in_rows(factors, band + t, queries, heads * width), width, heads, column, width, HEADS,
@@ -104,6 +106,33 @@ def scatter(
                     in_rows(more_factors, band + t, queries, heads * more_stride), more_stride,
                     heads, column, width, HEADS,
                 )  # fmt: skip
-            # Ascend cannot compile a product that goes straight into an atomic.
-            total = tl.where(chosen.to(tl.float32)[:, None] > 0, total, 0.0)
-            tl.atomic_add(_keys(bank, bank_width, chosen, column, WIDTH), total, sem="relaxed")
+            if terms is None:
+                _add_rows(
+                    in_batch(bank, bank_rows, bank_width),
+                    bank_width,
+                    in_rows(rows, t, band_rows, slots) + j,
+                    column,
+                    total,
+                )
+            else:
+                store_tile(in_rows(terms, t, band_rows, offset(slots, WIDTH)), WIDTH, j, slots, 0, WIDTH, total)
+
+
+@triton.jit
+def _add_rows(bank, bank_width, rows, column, tile):
+    chosen = tl.load(rows + tl.arange(0, tile.shape[0]))
+    tl.atomic_add(_keys(bank, bank_width, chosen, column, tile.shape[1]), tile, sem="relaxed")
+
+
+@kernel
+def add_terms(
+    bank, terms, rows, counts, queries, band, band_rows, bank_rows, slots, bank_width, column,
+    SLOTS: tl.constexpr, WIDTH: tl.constexpr,
+):  # fmt: skip
+    bank = in_batch(bank, bank_rows, bank_width)
+    for t in range(tl.program_id(0), band_rows, tl.num_programs(0)):
+        for j in range(0, tl.load(in_rows(counts, t, band_rows, 1)), SLOTS):
+            tile = load_tile(
+                in_rows(terms, t, band_rows, offset(slots, WIDTH)), WIDTH, j, slots, 0, WIDTH, SLOTS, WIDTH
+            )
+            _add_rows(bank, bank_width, in_rows(rows, t, band_rows, slots) + j, column, tile)

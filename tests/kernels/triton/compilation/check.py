@@ -45,6 +45,8 @@ def fault(report, chip, dtype=None):
         return f"overflowed, and was retried {report['retries']} times without double buffering"
     if report.get("scalar_loops"):
         return f"steps through a tile with {report['scalar_loops']} scalar loads or stores"
+    if report.get("doubled_atomics"):
+        return "has an atomic that both vector cores would run"
     if dtype == torch.bfloat16 and report["slow_products"]:
         where = "with no tensor-core instruction" if chip in SHARED_BYTES else "in float32"
         return f"has {report['slow_products']} products {where}"

@@ -38,3 +38,12 @@ def two_products(target, source, COUNT: tl.constexpr, SECOND: tl.constexpr):
     else:
         second = tl.dot(first.to(tl.bfloat16), b)
     tl.store(target + square, second)
+
+
+@triton.jit
+def add_rows(target, source, indices, COUNT: tl.constexpr, MULTIPLIES: tl.constexpr):
+    i = tl.arange(0, COUNT)
+    tile = tl.load(source + i[:, None] * COUNT + i[None, :])
+    if MULTIPLIES:
+        tile = 2 * tl.dot(tile, tile, input_precision="ieee")
+    tl.atomic_add(target + tl.load(indices + i).to(tl.int64)[:, None] * COUNT + i[None, :], tile, sem="relaxed")

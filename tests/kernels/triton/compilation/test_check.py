@@ -51,6 +51,13 @@ def test_ascend_refuses_a_tile_that_fits_only_without_double_buffering():
 
 
 @needs_compiler
+def test_ascend_refuses_an_atomic_that_both_vector_cores_would_run():
+    alone, beside_a_product = faults_of(ASCEND, *(indexed("add_rows", MULTIPLIES=flag) for flag in (False, True)))
+    assert alone is None
+    assert "both vector cores" in beside_a_product
+
+
+@needs_compiler
 def test_ascend_refuses_a_gather_of_elements_but_not_of_rows():
     indexed = partial(planted, pointers=("*fp32", "*fp32", "*i32"))
     rows, columns = (indexed("gather_rows", TRANSPOSED=transposed) for transposed in (False, True))

@@ -62,10 +62,18 @@ def scalar_accesses(hivm):
     """
     for loop in re.finditer(r"^( +)scf\.for .*\n(?:\1 (?!.*scf\.for).*\n)*\1}", hivm, re.MULTILINE):
         if re.search(r"reinterpret_cast .* sizes: \[1, (?!1\]).*<gm>", loop[0]):
-            hivm = hivm.replace(loop[0], re.sub(r"\[.*\] {DiscreteMemAccess}", "[%c0]", loop[0]))
+            hivm = hivm.replace(loop[0], re.sub(r"\[%\w+\] {DiscreteMemAccess.*?}", "[%c0]", loop[0]))
     accesses = re.findall(r"memref\.(load|store) [^\[\n]*\[([^\]]*)\].*? : memref<((?:[\d?]+x)*)", hivm)
     stepping = [at for _, at, shape in accesses if shape.replace("1x", "") and re.search(r"%(?!c\d)", at)]
     return sum(kind == "load" for kind, *_ in accesses), len(stepping)
+
+
+def doubled_atomics(hivm):
+    """Both vector cores run all of a mixed kernel. Most stores are kept to the first, but not those of gathered rows."""
+    vector_half = hivm.partition("_mix_aiv(")[2]
+    if first_core := re.search(r"get_sub_block_idx.*\n.*\n *(%\w+) = arith.cmpi eq", vector_half):
+        vector_half = re.sub(rf"(?m)^( +)scf.if {first_core[1]} {{\n(?:\1 .*\n)*", "", vector_half)
+    return len(re.findall(r"call @store_ubuf_to_gm\w+\(.*, %c1_i32\)", vector_half))
 
 
 def limit_time():
@@ -102,7 +110,7 @@ def plan_memory(linalg, chip, options):
         loads, loops = scalar_accesses(hivm.read_text())
         slow = len(re.findall(r"linalg\.matmul .*ins\(.*xf32>\) outs", linalg))
         counts = {"retries": log.count("[NOTE]"), "scalar_loads": loads, "scalar_loops": loops, "slow_products": slow}
-        return {"peak": peak, **counts}
+        return {"peak": peak, "doubled_atomics": doubled_atomics(hivm.read_text()), **counts}
 
 
 def compile_for_ascend(kernel, launch, chip, cache):
@@ -114,6 +122,7 @@ def compile_for_ascend(kernel, launch, chip, cache):
         importlib.metadata.version("ascendnpu-ir"),
         inspect.getsource(plan_memory),
         inspect.getsource(scalar_accesses),
+        inspect.getsource(doubled_atomics),
     )
     entry = cache / f"{hashlib.sha256(repr(inputs).encode()).hexdigest()}.json"
     if entry.exists():
