@@ -90,6 +90,10 @@ ODD = (
     attention("dsa_sparse_attention-mla", ODD_MLA),
     loss("dsa_kl_loss", ODD_MLA._replace(ratio=2)),
 )
+VENDOR = (
+    attention("dsa_sparse_attention-2x512-mla", Layer((2, 512), (2, 6), 1, 3, rope=64)),
+    attention("dsa_sparse_attention-2x512", ODD_CSA._replace(heads=(2, 512))),
+)
 MODEL = (
     indexer("dsa_indexer-v3.2", V32),
     attention("dsa_sparse_attention-v3.2", V32),

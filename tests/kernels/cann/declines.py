@@ -11,7 +11,8 @@ from hmops.kernels import cann
 from hmops.kernels.interface import Spec
 from tests.kernels.cann.doubles.refusals import Refused
 
-UNBOUND = ("mhc_head", "dsa_dense_attention_lse")  # in families that cann otherwise serves
+# In families that cann otherwise serves.
+UNBOUND = ("mhc_head", "dsa_dense_attention_lse", "dsa_indexer", "dsa_sparse_attention_backward", "dsa_kl_loss")
 _confirmed = set()
 
 
@@ -45,6 +46,8 @@ def _confirming(name, kernel):
 def _is_refused(primitive, kernel, wanted, call):
     if call.get("limit") is not None:  # the binding's own limit: it clamps in x's dtype
         return torch.tensor(call["limit"], dtype=call["x"].dtype).item() != torch.tensor(call["limit"]).item()
+    if call.get("compressed_kv") is not None and call["topk_indices"] is None:  # the vendor has no form without slots
+        return True
     run, device = primitive.rule(kernel.run), call[primitive.anchor].device
 
     def zeros(spec):

@@ -17,7 +17,7 @@ def _doubles(chip, omni):
 
 
 def on_each_chip(prefix, setup, **options):
-    """Only mHC is bound differently from one to the next. A2 and A3 are alike, so one of them goes without omni."""
+    """A2 and A3 are alike, so one of them goes without omni. Only mHC has other kernels from one to the next."""
     target = partial(Target, backend="cann", may_decline=declines.is_expected, **options)
     return [
         target(f"{prefix}_A2_omni", setup=partial(setup, "A2", True)),

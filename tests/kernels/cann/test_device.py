@@ -73,7 +73,7 @@ def calls():
 @pytest.mark.parametrize("lists", ["on the host", "on the device"])
 def test_only_the_indexers_lengths_cost_a_sync(calls, name, lists, monkeypatch):
     primitive = registry[f"hmops::{name}"]
-    reads_lengths = name.startswith("dsa") and not name.endswith("backward") and lists == "on the device"
+    reads_lengths = name.startswith("dsa_dense") and not name.endswith("backward") and lists == "on the device"
 
     def place(parameter, value):
         if not isinstance(value, torch.Tensor) or (parameter in primitive.host_inputs and lists == "on the host"):

@@ -1,5 +1,7 @@
 """Each limit from both sides. Meta tensors make the large sizes free."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -51,6 +53,16 @@ def loss(heads=32, group=1, width=128, rope=64, dtype=BF16):
     return hmops.dsa_dense_indexer_kl_loss(*indexer, *teacher, *attention, own, scale=1.0, layout="BSND", **ropes)
 
 
+def attention(heads=2, width=512, rope=None, dtype=BF16, queries=4, entries=4, ratio=1, slots=3, window=None):
+    def operands(width):
+        return empty(1, queries, heads, width, dtype=dtype), empty(1, entries, 1, width, dtype=dtype)
+
+    ropes = operands(rope) if rope else (None, None)
+    indices, ends = slots and empty(queries, 1, slots, dtype=torch.int32), empty(1, dtype=torch.int32)
+    options = {"compress_ratio": ratio, "sliding_window": window, "window_kv": window and empty(1, 4096, 1, width)}
+    return hmops.dsa_sparse_attention(*operands(width), *ropes, indices, 1.0, ends, ends, **options)
+
+
 def permute(tokens=2, top_k=1):
     return hmops.moe_token_permute(empty(tokens, 8), empty(tokens, top_k, dtype=torch.int64))
 
@@ -91,6 +103,14 @@ LIMITS = [
     ("A3", loss, "width", 128, 192, "needs D = 128, not 192"),
     ("A3", loss, "rope", None, 32, "needs Dr = 64, not 32"),
     ("A3", loss, "dtype", BF16, torch.float16, "needs query's dtype = bfloat16, not float16"),
+    ("A2", attention, "heads", 128, 48, "needs N in 1, 2, 4, 8, 16, 32, 64, 128, not 48"),
+    ("A3", attention, "width", 512, 576, "needs D = 512, not 576"),
+    ("A2", attention, "rope", 64, 32, "needs Dr = 64, not 32"),
+    ("A2", attention, "dtype", torch.float16, F32, "needs query_nope in bfloat16, float16, not float32"),
+    ("A2", attention, "slots", 8193, None, "needs topk_indices for compressed_kv"),
+    ("A2", attention, "window", 2048, 2049, "needs a window up to 2048, not 2049"),
+    ("A2", attention, "queries", 2**24, 2**24 + 1, "needs tokens up to 16777216, not 16777217"),
+    ("A2", partial(attention, ratio=4), "entries", 2**22, 2**22 + 1, "needs tokens up to 16777216, not 16777220"),
     ("A2", permute, "top_k", 512, 513, "needs K up to 512, not 513"),
     ("950", permute, "tokens", 2**24 - 2, 2**24 - 1, "needs T·K up to 16777214, not 16777215"),
     ("A3", unpermute, "top_k", 512, 513, "needs K up to 512, not 513"),
@@ -116,6 +136,10 @@ def test_limit(chip, call, option, inside, outside, reason):
 def test_the_950s_backward_needs_a_coarser_width_than_its_forward():
     assert reasons("950", pre, width=48) == [None, "needs D a multiple of 64, not 48"]
     assert reasons("A2", pre, width=48) == [None, None]
+
+
+def test_the_950_has_no_sparse_attention():
+    assert reasons("950", attention)[0] == "needs the chip in A2, A3, not 950"
 
 
 def test_what_is_not_limited():

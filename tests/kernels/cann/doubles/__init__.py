@@ -25,20 +25,21 @@ from tests.kernels.cann.doubles.dsa import Indexer
 from tests.kernels.cann.doubles.grouped_matmul import GroupedMatmul
 from tests.kernels.cann.doubles.mhc import Mhc, omni_ops
 from tests.kernels.cann.doubles.moe import Moe
+from tests.kernels.cann.doubles.sparse import SparseAttention
 
 DEVICE_NAMES = {"A2": "Ascend910B2", "A3": "Ascend910_9391", "950": "Ascend950PR_9599"}
 SOC_VERSIONS = {"A2": "ascend910b", "A3": "ascend910_93", "950": "ascend950"}
 
 
 def torch_npu_ops(chip):
-    families = [family(chip) for family in (GroupedMatmul, Mhc, Indexer, Moe)]
+    families = [family(chip) for family in (GroupedMatmul, Mhc, Indexer, Moe, SparseAttention)]
     return {name: getattr(family, name) for family in families for name in dir(family) if name.startswith("npu_")}
 
 
 def documented_kernels(chip):
     """Those that CANN's sources have for the chip, of the ops that only some chips have."""
     everywhere = "MhcPre", "MhcPreBackward", "MhcPost", "MhcPostBackward"
-    everywhere += "DenseLightningIndexerSoftmaxLse", "DenseLightningIndexerGradKLLoss"
+    everywhere += "DenseLightningIndexerSoftmaxLse", "DenseLightningIndexerGradKLLoss", "SparseFlashAttention"
     return everywhere + (("MhcSinkhorn", "MhcSinkhornBackward") if chip == "950" else ())
 
 
