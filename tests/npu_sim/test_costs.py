@@ -52,6 +52,17 @@ def test_lists_on_the_host_cost_none(backend):
     assert found == []
 
 
+@pytest.mark.parametrize("name", ["dsa_sparse_attention-2x512-mla", "dsa_sparse_attention-2x512"])
+@pytest.mark.parametrize("lengths_on", ["cpu", "npu"])
+def test_the_vendors_sparse_attention_comes_first_and_costs_none(name, lengths_on):
+    record = NAMED[name]
+    *operands, ends = record.args(torch.bfloat16, "npu")
+    ends = ends.to(lengths_on)
+    with audit.recorded() as found, observers.observe((calls := []).append):
+        record.call(*operands, ends)
+    assert (found, [call.backend for call in calls]) == ([], ["cann"])
+
+
 def test_the_cheaper_backend_comes_first():
     def first(op, *args, **kwargs):
         return hmops.explain(op, *args, **kwargs).backend

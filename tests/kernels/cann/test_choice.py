@@ -77,7 +77,7 @@ def test_each_chip_uses_the_ops_that_it_has():
     own = set(torch_npu_ops("A2"))
     mhc, sinkhorn = ({name for name in own if family in name} for family in ("mhc", "sinkhorn"))
     assert reached("A3", omni=False)[0] == own - sinkhorn
-    assert reached("950", omni=True)[0] == own
+    assert reached("950", omni=True)[0] == own - {"npu_sparse_flash_attention"}
     assert reached("A2", omni=True) == ((own - mhc) | set(omni_ops()), set(cann.kernels()))
 
 

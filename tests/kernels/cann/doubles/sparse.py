@@ -27,12 +27,12 @@ class SparseAttention(Family):
         require(heads in (range(1, 129) if self.chip == "950" else [2**i for i in range(8)]), "other heads")
         require(attention_mode == 2 and sparse_mode in (0, 3), "attention_mode 2, and sparse_mode 0 or 3")
         require(query_rope is not None and key_rope is not None, "both ropes")
-        require(value.data_ptr() == key.data_ptr(), "the keys as values")
         expect("query", query, (batch, queries, heads, 512), *HALVES)
         expect("query_rope", query_rope, (batch, queries, heads, 64), query.dtype)
         expect("key", key, (batch, rows, 1, 512), query.dtype)
         expect("key_rope", key_rope, (batch, rows, 1, 64), query.dtype)
         expect("sparse_indices", sparse_indices, (batch, queries, 1, count), torch.int32)
+        require(torch.equal(value.view(torch.int16), key.view(torch.int16)), "the keys as values")
 
         # It reads as many slots as the query sees rows. What follows an empty one may be dropped.
         sees = torch.arange(rows - queries + 1, rows + 1) if sparse_mode == 3 else torch.full((queries,), rows)
