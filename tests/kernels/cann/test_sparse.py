@@ -7,8 +7,7 @@ import pytest
 import torch
 
 import hmops
-from hmops.core import backends
-from hmops.kernels import cann
+from hmops.core import backends, observers
 from hmops.kernels.cann.key_slots import bank_slots
 from hmops.reference.key_slots import pieces
 from hmops.testing import check_backends
@@ -138,13 +137,12 @@ def test_the_slots_are_the_references_whatever_the_lengths_hold(ratio, window):
     assert slots.flatten(0, 2).tolist() == expected.tolist()
 
 
-@pytest.mark.filterwarnings("ignore:.*(falls back|runs on)")
 @pytest.mark.parametrize("name", ["dsa_sparse_attention-2x512-mla", "dsa_sparse_attention-2x512"])
 @pytest.mark.parametrize("other", ["cpu", "triton"])
-def test_another_backends_backward_follows(vendor_calls, name, other, monkeypatch):
+def test_another_backends_backward_follows(name, other, monkeypatch):
     if reason := backends.load(other).unavailable(torch.device("cpu")):
         pytest.skip(f"{other} {reason}")
-    assert "dsa_sparse_attention_backward" not in cann.kernels()
     monkeypatch.setitem(backends.ORDER, "cpu", ("cann", other))
-    check_backends(NAMED[name].call, NAMED[name].args(torch.float16, tokens=5), backends=["auto"])
-    assert vendor_calls == ["npu_sparse_flash_attention"]
+    with observers.observe((calls := []).append):
+        check_backends(NAMED[name].call, NAMED[name].args(torch.float16, tokens=5), backends=["auto"])
+    assert [call.backend for call in calls[:2]] == ["cann", other]
