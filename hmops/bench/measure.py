@@ -43,6 +43,8 @@ def training_step(program: Program, inputs: list[Tensor]) -> Callable[[], tuple[
 
     def step() -> tuple[Tensor, ...]:
         output = program(*leaves)
+        if not leaves:
+            return (output,)
         if not seeds:
             seeds.append(torch.randn(output.shape, generator=torch.Generator().manual_seed(0)).to(output))
         return output, *torch.autograd.grad(output, leaves, seeds)

@@ -79,8 +79,10 @@ def _speed(builder: Builder, goal: float, setting: Setting, compile_ours: bool =
     return _race(steps, setting, goal if setting.device.type == "cpu" else 1)
 
 
-def _saved(builder: Builder, setting: Setting) -> Result:
+def _saved(builder: Builder, setting: Setting) -> Result | None:
     case = setting.build(builder)
+    if not case.inputs:
+        return None
     ours, eager = saved_bytes(case.ours, case.inputs), saved_bytes(case.eager, case.inputs)
     return Result(eager / ours, details={"hmops MiB": ours / MIB, "eager MiB": eager / MIB})
 

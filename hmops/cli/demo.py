@@ -57,18 +57,17 @@ def _train(model: LanguageModel, corpus: torch.Tensor, steps: int) -> None:
     # Inductor needs a C++ compiler, which someone who installed a wheel may not have. Torch's own has no NPU backend.
     has_inductor = model.positions.device.type != "npu" and shutil.which(os.environ.get("CXX", "g++"))
     compiler = "inductor" if has_inductor else "aot_eager"
-    print("The indexer starts to learn halfway, when the attention has something to teach it.")
-    print(f"Compiling with torch.compile(fullgraph=True, backend={compiler!r}) ...", flush=True)
-    print(f"\n{'step':>9}  {'language loss':>13}  {'indexer loss':>12}  {'seconds':>7}", flush=True)
+    print("Attention starts dense. The indexer then warms up on it, and at last selects what it reads.")
+    print(f"The sparse stage runs under torch.compile(fullgraph=True, backend={compiler!r}).")
+    print(f"\n{'step':>9}  {'language loss':>13}  {'indexer loss':>12}  {'seconds':>7}  stage", flush=True)
     start, recent = time.perf_counter(), []
     for step, losses in enumerate(training.train(model, corpus, steps, compiler), 1):
         recent.append(losses)
-        if step in (1, steps) or step % max(1, steps // _REPORTS) == 0:
+        stage, next_stage = (training.stage_at(i, steps) for i in (step - 1, step))
+        if step in (1, steps) or step % max(1, steps // _REPORTS) == 0 or stage != next_stage:
             language, indexer = map(statistics.fmean, zip(*recent, strict=True))
-            shown = f"{indexer:.4f}" if step - 1 >= training.INDEXER_START * steps else "waits"
-            print(
-                f"{f'{step}/{steps}':>9}  {language:13.4f}  {shown:>12}  {time.perf_counter() - start:7.1f}", flush=True
-            )
+            shown, seconds = "waits" if stage == "dense" else f"{indexer:.4f}", time.perf_counter() - start
+            print(f"{f'{step}/{steps}':>9}  {language:13.4f}  {shown:>12}  {seconds:7.1f}  {stage}", flush=True)
             recent.clear()
 
 

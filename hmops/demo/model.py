@@ -1,32 +1,27 @@
-"""A DeepSeek-V4 in miniature: hyper-connections around attention, with its indexer, and around routed experts."""
+"""A DeepSeek-V4 in miniature: hyper-connections around sparse attention and around routed experts."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from hmops.nn import GroupedExperts, HyperConnection, HyperHead, LightningIndexer, MegaGate
+from hmops.nn import GroupedExperts, HyperConnection, HyperHead, MegaGate, SparseAttention
 
 CONTEXT, WIDTH, STREAMS, HEADS, EXPERTS, TOP_K = 64, 96, 4, 4, 8, 2
 BYTES = 256
 
 
 class Attention(nn.Module):
+    """A query reads its last 8 tokens, and the 4 pairs of earlier ones that the indexer selects."""
+
     def __init__(self) -> None:
         super().__init__()
         self.norm = nn.RMSNorm(WIDTH)
-        self.qkv = nn.Linear(WIDTH, 3 * WIDTH, bias=False)
-        self.out = nn.Linear(WIDTH, WIDTH, bias=False)
-        self.indexer = LightningIndexer(hidden_size=WIDTH, num_heads=4, head_dim=32)
+        self.sparse = SparseAttention(
+            hidden_size=WIDTH, num_heads=HEADS, head_dim=32, compress_ratio=2, top_k=4, sliding_window=8, sinks=True
+        )
 
-    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        x = self.norm(x)
-        query, key, value = self.qkv(x).unflatten(-1, (3, HEADS, -1)).unbind(-3)
-        scale = query.shape[-1] ** -0.5
-        # Written out, because the CPU's fused attention has no vmap rule.
-        logits = scale * torch.einsum("bihd,bjhd->bhij", query, key)
-        future = torch.ones(logits.shape[-2:], dtype=torch.bool, device=x.device).triu(1)
-        attended = torch.einsum("bhij,bjhd->bihd", logits.masked_fill(future, -torch.inf).softmax(-1), value)
-        return self.out(attended.flatten(-2)), self.indexer(x).warmup_loss(query, key, scale=scale)
+    def forward(self, x: Tensor, warmup: bool) -> tuple[Tensor, Tensor]:
+        return self.sparse(self.norm(x), warmup=warmup)
 
 
 class Mixture(nn.Module):
@@ -53,10 +48,10 @@ class LanguageModel(nn.Module):
         self.norm = nn.RMSNorm(WIDTH)
         self.predict = nn.Linear(WIDTH, BYTES)
 
-    def forward(self, text: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def forward(self, text: Tensor, warmup: bool = False) -> tuple[Tensor, Tensor, Tensor]:
         """The language loss, the indexer's loss and the chosen experts, for `text` [B, CONTEXT + 1]."""
         streams = (self.bytes(text[:, :-1]) + self.positions).tile(STREAMS)
-        streams, indexer_loss = self.attention(streams)
+        streams, indexer_loss = self.attention(streams, warmup)
         streams, expert_indices = self.mixture(streams)
         logits = self.predict(self.norm(self.head(streams))).float()
         return F.cross_entropy(logits.flatten(0, 1), text[:, 1:].flatten()), indexer_loss, expert_indices

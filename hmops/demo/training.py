@@ -1,7 +1,6 @@
 """Training the demo's model, and taking its per-sample gradients."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,8 +11,12 @@ from hmops.nn import MegaGate
 
 BATCH = 16
 _LEARNING_RATE = 6e-3
-# The indexer starts once the attention has something to teach; until then its loss would rise as the teacher sharpens.
-INDEXER_START = 0.5
+# Each stage and where it starts. As in DeepSeek-V3.2, the model stands still while its indexer warms up.
+STAGES = {"dense": 0.0, "warm-up": 1 / 3, "sparse": 7 / 12}
+
+
+def stage_at(step: int, steps: int) -> str:
+    return [name for name, start in STAGES.items() if step >= start * steps][-1]
 
 
 def sample(corpus: Tensor, count: int) -> Tensor:
@@ -22,17 +25,15 @@ def sample(corpus: Tensor, count: int) -> Tensor:
 
 
 def train(model: LanguageModel, corpus: Tensor, steps: int, compiler: str) -> Iterator[tuple[float, float]]:
-    """Yields each step's language and indexer loss."""
-    forward = torch.compile(model, fullgraph=True, backend=compiler)
-    indexer = [p for name, p in model.named_parameters() if ".indexer." in name]
-    others = [p for name, p in model.named_parameters() if ".indexer." not in name]
-    optimizer = torch.optim.AdamW([{"params": others}, {"params": indexer}], lr=_LEARNING_RATE)
-    rates: list[Any] = [lambda step: min(1, 2 * (1 - step / steps)), lambda step: float(step >= INDEXER_START * steps)]
-    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, rates)
+    """Yields each step's language and indexer loss. Only the sparse stage is worth the time to compile."""
+    compiled = torch.compile(model, fullgraph=True, backend=compiler)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=_LEARNING_RATE)
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min(1, 3 * (1 - step / steps)))
     gate = next(module for module in model.modules() if isinstance(module, MegaGate))
-    for _ in range(steps):
-        language_loss, indexer_loss, expert_indices = forward(sample(corpus, BATCH).to(model.positions.device))
-        (language_loss + indexer_loss).backward()
+    for step in range(steps):
+        text, stage = sample(corpus, BATCH).to(model.positions.device), stage_at(step, steps)
+        language_loss, indexer_loss, expert_indices = compiled(text) if stage == "sparse" else model(text, warmup=True)
+        {"dense": language_loss, "warm-up": indexer_loss, "sparse": language_loss + indexer_loss}[stage].backward()
         optimizer.step()
         optimizer.zero_grad()
         schedule.step()

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from hmops.core.checks import is_dtensor
 
@@ -23,6 +23,14 @@ def assign(parameter: Any, values: Tensor) -> None:
 
 
 @torch.no_grad()
+def reset_layers(*layers: Any) -> None:
+    for layer in layers:
+        layer.reset_parameters()
+        if isinstance(layer, nn.Linear) and is_dtensor(layer.weight):  # it may have drawn every shard alike
+            bound = layer.in_features**-0.5
+            draw(nn.init.uniform_, layer.weight, a=-bound, b=bound)
+
+
 def draw(initializer: Callable[..., Tensor], parameter: Any, **options: float) -> None:
     """`initializer(parameter)`. With one seed on every rank, shards differ and replicas agree."""
     if not is_dtensor(parameter):

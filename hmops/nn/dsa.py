@@ -1,17 +1,19 @@
 """The lightning indexer of DeepSeek sparse attention (DSA), which learns to predict where attention will look."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from hmops.core.checks import check_shape, check_tensor, is_dtensor
+from hmops.core.checks import check_shape, check_tensor
 from hmops.nn._base import Device
 from hmops.nn._options import as_number, as_size
-from hmops.nn._sharded import draw
+from hmops.nn._sharded import reset_layers
+from hmops.nn.compressor import Compressor
 from hmops.ops.dsa import dsa_dense_indexer_kl_loss
 from hmops.ops.index_lists import IndexList
+from hmops.ops.sparse import dsa_indexer, dsa_kl_loss
 
 
 class IndexerOutput(NamedTuple):
@@ -69,12 +71,20 @@ class IndexerOutput(NamedTuple):
         )
 
 
+class _CompressedOutput(IndexerOutput):
+    def warmup_loss(self, *args: Any, **kwargs: Any) -> Tensor:
+        raise ValueError("warmup_loss: these keys are compressed. Use the indexer's sparse_loss with no indices.")
+
+
 class LightningIndexer(nn.Module):
     """Projects tokens to `num_heads` index queries, one shared key and a weight for each head.
 
     Its inputs are detached, so that its loss trains the indexer alone. Give `query_size` if queries are to come from
-    other features than `hidden_states`, such as latent attention's compressed query.
+    other features than `hidden_states`, such as latent attention's compressed query. With a `compress_ratio` above 1
+    there is one key for each so many tokens, as in DeepSeek-V4.
     """
+
+    compress_ratio = 1  # for pickles that lack it
 
     def __init__(
         self,
@@ -83,6 +93,7 @@ class LightningIndexer(nn.Module):
         num_heads: int,
         head_dim: int,
         query_size: int | None = None,
+        compress_ratio: int = 1,
         norm_eps: float = 1e-6,
         device: Device = None,
         dtype: torch.dtype | None = None,
@@ -95,25 +106,31 @@ class LightningIndexer(nn.Module):
         norm_eps = as_number("LightningIndexer: norm_eps", norm_eps, 0)
         self.hidden_size, self.num_heads, self.head_dim, self.query_size = hidden_size, num_heads, head_dim, query_size
         self.query_proj = nn.Linear(query_size, num_heads * head_dim, bias=False, device=device, dtype=dtype)
-        self.key_proj = nn.Linear(hidden_size, head_dim, bias=False, device=device, dtype=dtype)
-        self.key_norm = nn.LayerNorm(head_dim, norm_eps, device=device, dtype=dtype)
+        self.compress_ratio = as_size("LightningIndexer: compress_ratio", compress_ratio)
+        if self.compress_ratio == 1:
+            self.key_proj = nn.Linear(hidden_size, head_dim, bias=False, device=device, dtype=dtype)
+            self.key_norm = nn.LayerNorm(head_dim, norm_eps, device=device, dtype=dtype)
+        else:
+            sizes: Any = {"hidden_size": hidden_size, "head_dim": head_dim, "compress_ratio": self.compress_ratio}
+            self.compressor = Compressor(**sizes, overlap=True, norm_eps=norm_eps, device=device, dtype=dtype)
         self.weights_proj = nn.Linear(hidden_size, num_heads, bias=False, device=device, dtype=dtype)
 
     def reset_parameters(self) -> None:
-        for layer in (self.query_proj, self.key_proj, self.key_norm, self.weights_proj):
-            layer.reset_parameters()
-            if isinstance(layer, nn.Linear) and is_dtensor(layer.weight):  # it may have drawn every shard alike
-                bound = layer.in_features**-0.5
-                draw(nn.init.uniform_, layer.weight, a=-bound, b=bound)
+        keys = (self.key_proj, self.key_norm) if self.compress_ratio == 1 else (self.compressor,)
+        reset_layers(self.query_proj, *keys, self.weights_proj)
 
     def forward(
         self,
         hidden_states: Tensor,
         query_states: Tensor | None = None,
         *,
-        rotary: Callable[[Tensor], Tensor] | None = None,
+        rotary: Callable[..., Tensor] | None = None,
+        ends: IndexList | None = None,
     ) -> IndexerOutput:
-        """`hidden_states` is [B, S, H] or packed [T, H]. `rotary` gives positions to [..., heads, Di]."""
+        """`hidden_states` is [B, S, H] or packed [T, H]. `rotary(x)` gives positions to [..., heads, Di].
+
+        Compressed keys need the documents' `ends`, and get their own positions by `rotary(x, positions)`.
+        """
         check_tensor("LightningIndexer", "hidden_states", hidden_states)
         tokens = ("T",) if hidden_states.ndim == 2 else ("B", "S")
         check_shape("LightningIndexer: hidden_states", hidden_states, *tokens, self.hidden_size)
@@ -121,9 +138,37 @@ class LightningIndexer(nn.Module):
         source = hidden if query_states is None else query_states.detach()
         check_shape("LightningIndexer: query_states", source, *hidden.shape[:-1], self.query_size)
         query = self.query_proj(source).unflatten(-1, (self.num_heads, self.head_dim))
-        key = self.key_norm(self.key_proj(hidden)).unsqueeze(-2)
-        if rotary is not None:
-            query, key = rotary(query), rotary(key)
-        # The scores take no scale of their own, so it goes into the weights. Autocast may have widened the key.
+        # The scores take no scale of their own, so it goes into the weights.
         head_weights = self.weights_proj(hidden) * (self.num_heads * self.head_dim) ** -0.5
-        return IndexerOutput(query, key.to(query.dtype), head_weights)
+        if rotary is not None:
+            query = rotary(query)
+        if self.compress_ratio > 1:
+            key = self.compressor(hidden if hidden.ndim == 3 else hidden[None], ends=ends, rotary=rotary)
+            return _CompressedOutput(query, (key if hidden.ndim == 3 else key[0]).to(query.dtype), head_weights)
+        key = self.key_norm(self.key_proj(hidden)).unsqueeze(-2)
+        key = key if rotary is None else rotary(key)
+        return IndexerOutput(query, key.to(query.dtype), head_weights)  # autocast may have widened the key
+
+    def select(self, index: IndexerOutput, top_k: int, *, ends: IndexList | None = None) -> Tensor:
+        """`dsa_indexer`'s indices [B·S, 1, K] for this module's output. The documents' `ends` count all B·S tokens."""
+        q, k, w = index if index.index_query.ndim == 4 else [tensor[None] for tensor in index]
+        return dsa_indexer(q, k, w, ends, ends, top_k, compress_ratio=self.compress_ratio)[0]
+
+    def sparse_loss(
+        self,
+        index: IndexerOutput,
+        query: Tensor,
+        key: Tensor,
+        topk_indices: Tensor | None,
+        softmax_max: Tensor,
+        softmax_sum: Tensor,
+        *,
+        scale: float,
+        query_rope: Tensor | None = None,
+        key_rope: Tensor | None = None,
+        ends: IndexList | None = None,
+        loss_coefficient: float | Tensor = 1.0,
+    ) -> Tensor:
+        """`dsa_kl_loss` against a `dsa_sparse_attention` with these arguments and results."""
+        teacher = query, key, topk_indices, softmax_max, softmax_sum, query_rope, key_rope
+        return dsa_kl_loss(*index, *teacher, ends, ends, scale, loss_coefficient, compress_ratio=self.compress_ratio)

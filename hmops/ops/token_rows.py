@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from hmops.core.checks import FLOATS, check_dtype, check_shape, check_tensor
+from hmops.core.checks import FLOATS, check_dtype, check_shape, check_tensor, is_dtensor
 from hmops.ops.index_lists import as_index_tensor
 from hmops.reference.precision import wide_dtype
 
@@ -13,6 +13,27 @@ from hmops.reference.precision import wide_dtype
 def for_each_row(parameter: Tensor, rows: tuple[int, ...], dtype: Any) -> Tensor:
     """As a row input it costs vmap no loop. Widened first, its gradient is summed before it is rounded."""
     return parameter.to(wide_dtype(dtype)).expand(*rows, *parameter.shape)
+
+
+def _reshapable(tensor: Any, batch: int, axes: int) -> Tensor:
+    """A DTensor can regroup its first `axes` axes only if each shard holds as many whole batch rows."""
+    if not is_dtensor(tensor):
+        return tensor
+    from torch.distributed.tensor import Replicate
+
+    shards = math.prod(tensor.device_mesh.size(i) for i, lying in enumerate(tensor.placements) if lying.is_shard(0))
+    gathered = range(0 if batch % shards else 1, axes)
+    placements = [Replicate() if any(map(lying.is_shard, gathered)) else lying for lying in tensor.placements]
+    return tensor.redistribute(placements=placements)
+
+
+def merged(tensor: Tensor) -> Tensor:
+    """[B, S, ...] as [B·S, ...]."""
+    return _reshapable(tensor, tensor.shape[0], 2).flatten(0, 1)
+
+
+def _batched(tensor: Tensor, batch: int, length: int) -> Tensor:
+    return _reshapable(tensor, batch, 1).view(batch, length, *tensor.shape[1:])
 
 
 class TokenRows:
@@ -37,7 +58,7 @@ class TokenRows:
         self.tokens = math.prod(self.leading)
         self.ends = [None if ends is None else as_index_tensor(op, key, ends) for key, ends in lengths.items()]
         self.merges = not came_merged and any(ends is not None for ends in self.ends)
-        self.first = first.flatten(0, 1) if self.merges else first
+        self.first = merged(first) if self.merges else first
 
     def _check(self, name: str, tensor: Tensor, *axes: Any) -> None:
         check_tensor(self.op, name, tensor)
@@ -47,7 +68,7 @@ class TokenRows:
         if tensor is None:
             return None
         self._check(name, tensor, *axes)
-        return tensor.flatten(0, 1) if self.merges else tensor
+        return merged(tensor) if self.merges else tensor
 
     def queries(self, name: str, tensor: Tensor | None, *axes: Any) -> Tensor | None:
         return self._placed(name, tensor, *self.leading, *axes)
@@ -60,7 +81,7 @@ class TokenRows:
         if tensor is None:
             return None
         self._check(name, tensor, self.tokens, *axes)
-        return tensor if self.merges or len(self.leading) == 1 else tensor.view(*self.leading, *tensor.shape[1:])
+        return tensor if self.merges or len(self.leading) == 1 else _batched(tensor, *self.leading)
 
     def parameter(self, name: str, tensor: Tensor | None, *axes: Any) -> Tensor | None:
         if tensor is None:
@@ -70,7 +91,7 @@ class TokenRows:
         return for_each_row(tensor, () if self.merges else self.leading[:-1], self.first.dtype)
 
     def merged(self, result: Tensor) -> Tensor:
-        return result if self.merges else result.flatten(0, 1)
+        return result if self.merges else merged(result)
 
     def batched(self, result: Tensor, length: int) -> Tensor:
-        return result.view(self.leading[0], length, *result.shape[1:]) if self.merges else result
+        return _batched(result, self.leading[0], length) if self.merges else result

@@ -9,6 +9,7 @@ from hmops.cli import main
 from hmops.ops.dsa.workloads import long_dsa
 from hmops.ops.gate.workloads import route
 from hmops.ops.mhc.workloads import mhc
+from hmops.ops.sparse.workloads import long_sparse
 
 
 def test_table_json_and_chart(tmp_path, capsys):
@@ -52,3 +53,9 @@ def test_mhc_saves_nothing_stream_sized_but_its_inputs():
 def test_the_indexer_loss_holds_no_square_array(backend):
     tokens = 6144
     assert peak_growth(long_dsa, tokens, torch.device("cpu"), backend) < 128 * MIB < 4 * tokens**2
+
+
+@pytest.mark.parametrize(("backend", "tokens", "most"), [("cpu", 32768, 384), ("reference", 4096, 192)])
+def test_the_sparse_stage_holds_no_gathered_keys(backend, tokens, most):
+    gathered = 4 * tokens * (256 + 128) * 32
+    assert peak_growth(long_sparse, tokens, torch.device("cpu"), backend) < most * MIB <= gathered

@@ -12,12 +12,12 @@ def test_both_losses_fall_on_the_compiled_kernels(capsys, monkeypatch):
     out = capsys.readouterr().out
     rows = re.findall(r"^ *\d+/96 +(\S+) +(\S+)", out, re.MULTILINE)
     language = [float(loss) for loss, _ in rows]
-    indexer = [float(loss) for _, loss in rows if loss != "waits"]
+    indexer = [float(loss) for loss in re.findall(r"(\S+) +\S+  warm-up", out)]
     assert language[-1] < 0.6 * language[0]
     assert indexer[-1] < 0.9 * indexer[0]
     served = dict(line.split() for line in out.partition("ran on:\n")[2].splitlines())
     assert set(served.values()) == {"cpu"}
-    assert {"mega_gate", "grouped_matmul", "mhc_pre_backward", "dsa_dense_indexer_kl_loss"} <= set(served)
+    assert {"mega_gate", "grouped_matmul", "mhc_pre_backward", "dsa_indexer", "dsa_kl_loss"} <= set(served)
 
 
 @pytest.mark.parametrize(("content", "complaint"), [(None, "No such file"), ("", "0 bytes"), ("short", "5 bytes")])

@@ -24,10 +24,11 @@ def calls(tmp_path_factory):
     """For each primitive, the first call; the catalogue's first record of an op takes every option."""
     folder = tmp_path_factory.mktemp("every_op")
     with diagnostics.capture(folder), hmops.backend("reference"):
-        # Under grad(vmap) the forward keeps no gradients, so this backward goes through every stage.
-        record = next(record for record in RECORDS if record.name == "dsa_dense_indexer_kl_loss")
-        query, *rest = record.args()
-        torch.func.grad(lambda q: torch.vmap(lambda q: record.call(q, *rest)[0])(q).sum())(query[None])
+        # Under grad(vmap) the forward keeps no gradients, so the losses' backward goes through every stage.
+        for record in (record for record in RECORDS if record.name.endswith("kl_loss")):
+            query, *rest = record.args()
+            mapped = torch.vmap(record.call, (0, *[None] * len(rest)))
+            torch.func.grad(lambda *args, mapped=mapped: mapped(*args)[0].sum())(query[None], *rest)
         in_groups = [gate("", width, 6, 2, num_groups=3) for width in (None, 4)]
         for record in (*in_groups, *RECORDS):
             forward_and_backward(record)

@@ -37,6 +37,8 @@ FREE = [
     ("mhc_post", [S0] * 4, [S0]),
     ("mhc_head", [S0, R, R, R, R], [S0]),
     ("dsa_dense_indexer_kl_loss-bsnd", [S0] * 7 + [None], [Partial()]),
+    ("dsa_sparse_attention", [S2, R, R, S0, R, None], [S2]),
+    ("dsa_sparse_attention-mla", [S2, R, S2, R, R, None], [S2]),
     ("moe_token_permute", [S1, R], [S1, R]),
     ("moe_token_unpermute", [S1, R, None], [S1]),
     ("swiglu", [S0], [S0]),
@@ -82,6 +84,31 @@ def _free(name, placements, expected):
     with torch.inference_mode(), CommDebugMode() as communication:
         BY_NAME[name].call(*operands)
     assert communication.get_total_counts() == 0
+
+
+def sparse_stage(q, k, w, query, kv, gate, bias, sinks):
+    entries = hmops.dsa_compress(kv, gate, bias, None)[0].unsqueeze(2)
+    indices = hmops.dsa_indexer(q, k, w, None, None, 2, compress_ratio=2)[0]
+    window = {"window_kv": kv.unsqueeze(2), "sliding_window": 3, "sinks": sinks, "compress_ratio": 2}
+    output, *statistics = hmops.dsa_sparse_attention(query, entries, None, None, indices, 0.5, None, None, **window)
+    teacher = query, entries, indices, *statistics, None, None
+    return output, hmops.dsa_kl_loss(q, k, w, *teacher, None, None, 0.5, 1.0, compress_ratio=2)
+
+
+def _sparse_stage_by_batch_row(batch):
+    shapes = (6, 2, 4), (3, 1, 4), (6, 2), (6, 3, 5), (6, 5), (6, 5)
+    args = *(torch.randn(batch, *shape) for shape in shapes), torch.randn(2, 5), torch.randn(3)
+    placements = [S0] * 6 + [R] * 2
+    assert [out.placements for out in compare(sparse_stage, args, 8, placements)] == [(S0,), (Partial(),)]
+    operands = list(map(spread, args, placements))
+    with torch.no_grad(), CommDebugMode() as communication:
+        sparse_stage(*operands)
+    assert (communication.get_total_counts() == 0) == (batch % 2 == 0)
+
+
+@pytest.mark.parametrize("batch", [4, 3])
+def test_the_sparse_stage_by_batch_row(on_two_ranks, batch):
+    on_two_ranks(_sparse_stage_by_batch_row, batch)
 
 
 @pytest.mark.parametrize(("name", "placements", "expected"), FREE, ids=[f"{case[0]}-{case[1]}" for case in FREE])

@@ -14,11 +14,15 @@ class Mixture(nn.Module):
         self.gate = hmops.nn.MegaGate(**sizes, top_k=2, routed_scaling_factor=1.5, **factory)
         self.experts = hmops.nn.GroupedExperts(**sizes, intermediate_size=8, limit=1.0, **factory)
         self.indexer = hmops.nn.LightningIndexer(hidden_size=WIDTH, num_heads=2, head_dim=4, **factory)
+        parts = {"compress_ratio": 2, "top_k": 2, "sliding_window": 2, "sinks": True, "index_head_dim": 4}
+        self.attention = hmops.nn.SparseAttention(hidden_size=WIDTH, num_heads=2, head_dim=4, **parts, **factory)
 
     def forward(self, x):
         _, weights, indices = self.gate(x)
         heads = x.unflatten(-1, (2, -1))
-        return self.experts(x, indices, weights), self.indexer(x).warmup_loss(heads, heads)
+        attended, sparse_loss = self.attention(x.view(-1, *x.shape[-2:]))
+        y = self.experts(x, indices, weights) + attended.view_as(x)
+        return y, self.indexer(x).warmup_loss(heads, heads) + sparse_loss
 
 
 class Model(nn.Module):

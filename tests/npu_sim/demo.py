@@ -7,6 +7,7 @@ from contextlib import redirect_stdout
 from unittest import mock
 
 from hmops.cli import main
+from hmops.demo import training
 from tests.npu_sim.stack import simulated
 
 STEPS = 4
@@ -17,7 +18,11 @@ TRANSFERS = ("hmops/nn/_base.py", "hmops/demo/training.py")  # the model and eac
 
 def run_demo(device, steps):
     """What it prints. Inductor is left out on the CPU too, so that only the device differs."""
-    with redirect_stdout(printed := io.StringIO()), mock.patch.dict(os.environ, CXX="no-such-compiler"):
+    with (
+        redirect_stdout(printed := io.StringIO()),
+        mock.patch.dict(os.environ, CXX="no-such-compiler"),
+        mock.patch.object(training, "BATCH", 4),  # the interpreter takes the sparse ops a query at a time
+    ):
         assert main(["demo", "--device", device, "--dtype", "bfloat16", "--steps", str(steps)]) == 0
     return printed.getvalue()
 

@@ -33,15 +33,20 @@ def seeds_for(outputs):
     return tree_map(lambda out: pattern(out) if out.is_floating_point() else None, outputs)
 
 
+def pulled_back(op, saved, outputs):
+    """An absent input's gradient is None, which vmap could not return."""
+    return tuple(gradient for gradient in op.bwd(saved, seeds_for(outputs)) if gradient is not None)
+
+
 def both_ways(op, *args):
     outputs, saved = op.fwd(*args)
-    return outputs, op.bwd(saved, seeds_for(outputs))
+    return outputs, pulled_back(op, saved, outputs)
 
 
 def by_autograd(op, *args):
     primitive = registry[op.primitive.name()]
     args = dict(zip(primitive.names, args, strict=True))
-    leaves = {name: args[name].detach().requires_grad_() for name in primitive.differentiable}
+    leaves = {name: args[name].detach().requires_grad_() for name in primitive.differentiable if args[name] is not None}
     outputs = op(**args | leaves)
     live = [out for out in as_tuple(outputs) if out.requires_grad]
     return outputs, torch.autograd.grad(live, list(leaves.values()), seeds_for(live)) if live else ()
@@ -71,7 +76,7 @@ def test_saved_crosses_from_one_vmap_to_another(op):
     stacked = [torch.stack(pair) if isinstance(pair[0], Tensor) else pair[0] for pair in zip(*samples, strict=True)]
     outputs, saved = vmap(op.fwd, tuple(0 if isinstance(arg, Tensor) else None for arg in stacked))(*stacked)
     assert all(isinstance(leaf, Tensor) and len(leaf) == 2 for leaf in tree_leaves(saved))
-    gradients = vmap(lambda saved, outputs: op.bwd(saved, seeds_for(outputs)))(saved, outputs)
+    gradients = vmap(functools.partial(pulled_back, op))(saved, outputs)
     for i, args in enumerate(samples):
         assert_close(tree_map(lambda leaf, i=i: leaf[i], (outputs, gradients)), both_ways(op, *args))
 

@@ -10,7 +10,7 @@ from hmops.core.checks import check_shape, check_tensor
 from hmops.ops.coefficient import weighted_mean
 from hmops.ops.index_lists import IndexList
 from hmops.ops.sparse.primitives import attention_op, indexer_op, kl_op
-from hmops.ops.token_rows import TokenRows
+from hmops.ops.token_rows import TokenRows, merged
 
 
 def dsa_indexer(
@@ -33,7 +33,7 @@ def dsa_indexer(
     rows = TokenRows("dsa_indexer", "index_query", index_query, ("Hi", "Di"), lengths)
     keys, weights = rows.keys("index_key", index_key, 1, "Di"), rows.queries("merge_weight", merge_weight, "Hi")
     indices = indexer_op(rows.first, keys, weights, *rows.ends, sparse_count, compress_ratio)
-    return rows.merged(indices), index_query.flatten(0, 1), index_key.flatten(0, 1), merge_weight.flatten(0, 1)
+    return rows.merged(indices), merged(index_query), merged(index_key), merged(merge_weight)
 
 
 def dsa_sparse_attention(

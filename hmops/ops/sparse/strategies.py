@@ -21,7 +21,7 @@ class _Documents:
         self.operands, self.ratio = operands, operands.choice(1, 2, 4)
         batch, keys = operands.choice(1, 2), length
         self.ends: list[Any] = [None, None]
-        self.real = {"queries": batch * length, "entries": None, "window": None}
+        self.real: dict[str, Any] = {"queries": batch * length, "entries": None, "window": None}
         if operands.flag():
             keys = operands.choice(length, length // 2, length + 3)
             query_ends, key_ends = operands.draw(document_lengths(batch * length, batch * keys))

@@ -75,6 +75,7 @@ def check(chip, arguments):
             faults.append(f"{label} {tiles}: {reason}")
     if not arguments.only:
         reached = {label.split()[0] for label in launches.values()}
+        reached |= {"gathered.add_terms"} if CHIPS[chip].adds_beside_products else set()
         faults += [f"{kernel}: no case launches it" for kernel in sorted(library_kernels() - reached)]
     print_table(chip, rows)
     print(*(f"FAILED {fault}" for fault in faults), f"{len(launches)} launches, {len(faults)} faults", sep="\n")

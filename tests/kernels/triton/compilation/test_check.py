@@ -50,16 +50,19 @@ def test_ascend_refuses_a_tile_that_fits_only_without_double_buffering():
     assert "retried" in faults_of(ASCEND, launch, dtype=torch.float32)[0]
 
 
+indexed = partial(planted, pointers=("*fp32", "*fp32", "*i32"))
+
+
 @needs_compiler
 def test_ascend_refuses_an_atomic_that_both_vector_cores_would_run():
-    alone, beside_a_product = faults_of(ASCEND, *(indexed("add_rows", MULTIPLIES=flag) for flag in (False, True)))
+    launches = (indexed("add_rows", MULTIPLIES=flag) for flag in (False, True))
+    alone, beside_a_product = faults_of(ASCEND, *launches, dtype=torch.float32)
     assert alone is None
     assert "both vector cores" in beside_a_product
 
 
 @needs_compiler
 def test_ascend_refuses_a_gather_of_elements_but_not_of_rows():
-    indexed = partial(planted, pointers=("*fp32", "*fp32", "*i32"))
     rows, columns = (indexed("gather_rows", TRANSPOSED=transposed) for transposed in (False, True))
     of_rows, *of_elements = faults_of(ASCEND, rows, columns, indexed("gather"), indexed("scatter"))
     assert of_rows is None

@@ -69,7 +69,7 @@ def scalar_accesses(hivm):
 
 
 def doubled_atomics(hivm):
-    """Both vector cores run all of a mixed kernel. Most stores are kept to the first, but not those of gathered rows."""
+    """Both vector cores run all of a mixed kernel. Most stores are kept to the first, but not gathered rows."""
     vector_half = hivm.partition("_mix_aiv(")[2]
     if first_core := re.search(r"get_sub_block_idx.*\n.*\n *(%\w+) = arith.cmpi eq", vector_half):
         vector_half = re.sub(rf"(?m)^( +)scf.if {first_core[1]} {{\n(?:\1 .*\n)*", "", vector_half)

@@ -1,0 +1,48 @@
+"""The sparse kernels' threads, long sums and pairs of bfloat16. tests/backends has the ops' contract."""
+
+import pytest
+import torch
+
+import hmops
+from hmops.ops.compress.cases import compress
+from hmops.ops.sparse import cases
+from hmops.testing import check_backends
+from tests.kernels.cpu.products import isa, whole_numbers  # noqa: F401
+from tests.kernels.cpu.splitting import check_on_threads
+
+LAYER = cases.Layer((18, 70), (7, 33), 2, 40, window=21)
+RECORDS = [
+    cases.attention("csa", LAYER),
+    cases.attention("mla", LAYER._replace(rope=9, slots=None)),
+    cases.loss("loss", LAYER._replace(rope=9)),
+    compress("compress", 2, 700, overlap=True),
+]
+
+
+@pytest.mark.parametrize("record", RECORDS, ids=lambda record: record.name)
+def test_threads(record):
+    check_on_threads(record.call, *record.args(torch.bfloat16, tokens=300))
+
+
+def test_threads_of_the_indexer():
+    q, k, w = whole_numbers(2, 300, 7, 33), whole_numbers(2, 150, 1, 33), whole_numbers(2, 300, 7)
+    ends = [70, 71, 400, 590]
+    check_on_threads(lambda *indexer: hmops.dsa_indexer(*indexer, ends, ends, 60, compress_ratio=2)[0], q, k, w)
+
+
+def test_subnormal_bfloat16_keys_count():
+    query, key = (2.0**120 * torch.randn(1, 5, 2, 6)).bfloat16(), (2.0**-129 * torch.randn(1, 5, 1, 6)).bfloat16()
+    check_backends(hmops.dsa_sparse_attention, (query, key, None, None, None, 500.0, None, None), backends=["cpu"])
+    q, k = torch.full((1, 1, 1, 1), 2.0**120).bfloat16(), (2.0**-130 * torch.tensor([1, 3, 2])).bfloat16()
+    assert hmops.dsa_indexer(q, k.view(1, 3, 1, 1), torch.ones(1, 1, 1), [1], [3], 3)[0].tolist() == [[[1, 2, 0]]]
+
+
+def test_a_key_that_every_query_reads_does_not_drift():
+    tokens = 2**18
+    key, sinks = torch.full((1, tokens, 1, 1), 0.7, requires_grad=True), torch.full((1,), 0.3, requires_grad=True)
+    slots = torch.zeros(1, 1, 1, dtype=torch.int32).expand(tokens, 1, 1)
+    output = hmops.dsa_sparse_attention(0 * key.detach(), key, None, None, slots, 1.0, None, None, sinks=sinks)[0]
+    d_key, d_sinks = torch.autograd.grad(output.sum(), (key, sinks))
+    share = torch.tensor(-0.3).sigmoid()
+    torch.testing.assert_close(d_key[0, 0, 0, 0], tokens * share, rtol=5e-5, atol=0)
+    torch.testing.assert_close(d_sinks[0], -tokens * 0.7 * share * (1 - share), rtol=2e-6, atol=0)
