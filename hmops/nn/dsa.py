@@ -171,4 +171,5 @@ class LightningIndexer(nn.Module):
     ) -> Tensor:
         """`dsa_kl_loss` against a `dsa_sparse_attention` with these arguments and results."""
         teacher = query, key, topk_indices, softmax_max, softmax_sum, query_rope, key_rope
-        return dsa_kl_loss(*index, *teacher, ends, ends, scale, loss_coefficient, compress_ratio=self.compress_ratio)
+        q, k, w = index
+        return dsa_kl_loss(q, k, w, *teacher, ends, ends, scale, loss_coefficient, compress_ratio=self.compress_ratio)
