@@ -97,7 +97,8 @@ class Band:
         heads, width = factors.shape[2:]
         tile, sizes = fit(width, _WIDEST), _sizes(bank, heads, width)
         named = {"more_stride": 0 if more[1] is None else more[1].shape[3], **sizes}
-        named |= {"HEADS": fit(heads, _depth(factors, 32)), "SLOTS": 32, "WIDTH": tile}
+        named |= {"HEADS": fit(heads, _depth(factors, 32)), "WIDTH": tile}
+        named["SLOTS"] = 32 if chip_for(bank).adds_beside_products else SLOTS  # atomics' addresses need registers
         if chip_for(bank).adds_beside_products:
             tiles = tile_count(width, tile)
             self.launch(
@@ -133,8 +134,8 @@ def bands(query: Tensor, entries: Tensor | None, heads: int, call: dict[str, Any
         indices = (indices if indices.dtype == torch.int32 else indices.clamp(-1, entry_rows).int()).contiguous()
     top_k = 0 if indices is None else indices.shape[3]
     listing = entry_documents(query, entry_rows, window_kv, call) | {"indices": indices, "top_k": top_k}
-    listing |= {"window": window, "window_slots": whole_tiles(window), "SLOTS": SLOTS}
-    slots = whole_tiles(window) + whole_tiles(top_k or entry_rows)
+    listing |= {"window": window, "SLOTS": SLOTS}
+    slots = whole_tiles(window + (top_k or entry_rows))
     for extent in band_ranges(query.shape[1], slots, max(heads, fit(query.shape[3], _WIDEST))):
         band = Band(query, slots, extent)
         band.launch(list_slots, 1, **listing)

@@ -13,6 +13,8 @@ from tests.npu_sim.stack import simulated
 STEPS = 4
 # A wrong sign in one backward kernel moves the language loss by 0.005 in one step, so these must be tight.
 TOLERANCES = {"language loss": 0.002, "indexer loss": 0.0005, "gradient norm": 0.025}
+# Rounding also flips selections: on the CPU, noise below bfloat16's last place spreads this loss over 0.0007.
+TOLERANCES["sparse stage's indexer loss"] = 0.0015
 TRANSFERS = ("hmops/nn/_base.py", "hmops/demo/training.py")  # the model and each batch go up, and each loss comes down
 
 
@@ -29,10 +31,11 @@ def run_demo(device, steps):
 
 def figures(printed):
     """Each step's language loss, the indexer's losses, and the per-sample gradient norms."""
-    rows = re.findall(r"^ *\d+/\d+ +(\S+) +(\S+)", printed, re.MULTILINE)
+    rows = re.findall(r"^ *\d+/\d+ +(\S+) +(\S+) +\S+ +(\S+)", printed, re.MULTILINE)
     return {
-        "language loss": [float(loss) for loss, _ in rows],
-        "indexer loss": [float(loss) for _, loss in rows if loss != "waits"],
+        "language loss": [float(loss) for loss, _, _ in rows],
+        "indexer loss": [float(loss) for _, loss, stage in rows if stage == "warm-up"],
+        "sparse stage's indexer loss": [float(loss) for _, loss, stage in rows if stage == "sparse"],
         "gradient norm": [float(norm) for norm in re.findall(r"^ +(\S+)  ['\"]", printed, re.MULTILINE)],
     }
 

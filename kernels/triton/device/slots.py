@@ -26,7 +26,7 @@ def _rows_below(wanted, count, first):
 @kernel
 def list_slots(
     rows, counts, indices, query_ends, key_ends, documents, queries, keys, entries, band, band_rows,
-    slots, window_slots, window, top_k, ratio, SLOTS: tl.constexpr,
+    slots, window, top_k, ratio, SLOTS: tl.constexpr,
 ):  # fmt: skip
     """Fills each query's `rows` as far as its count, a multiple of SLOTS. `counts` comes as zeros."""
     rows, counts, i = in_batch(rows, band_rows, slots), in_batch(counts, band_rows, 1), tl.arange(0, SLOTS)
@@ -38,18 +38,18 @@ def list_slots(
         for query in range(first + first_turn(dealt), stop, tl.num_programs(0)):
             own, end = rows + offset(query - band, slots), query + 1 + k_end - q_end
             visible, recent = tl.minimum((end - k_start) // ratio, entries - e_start), tl.minimum(end - k_start, window)
-            for j in range(0, window_slots, SLOTS):
-                tl.store(own + j + i, _rows_below(j + i, recent, 1 + entries + end - recent))
+            for j in range(0, window, SLOTS):
+                tl.store(own + j + i, _rows_below(j + i, recent, 1 + entries + end - recent), i < window - j)
             listed = visible.to(tl.int32) if indices is None else tl.cast(top_k, tl.int32)
-            for j in range(0, listed, SLOTS):
+            count = tl.cdiv(window + listed, SLOTS) * SLOTS
+            for j in range(0, count - window, SLOTS):
                 if indices is None:
                     wanted = j + i
                 else:
-                    wanted = tl.load(
-                        in_batch(indices, queries, top_k) + offset(query, top_k) + j + i, i < top_k - j, -1
-                    )
-                tl.store(own + window_slots + j + i, _rows_below(wanted, visible, 1 + e_start))
-            tl.store(counts + (query - band), window_slots + tl.cdiv(listed, SLOTS) * SLOTS)
+                    listing = in_batch(indices, queries, top_k) + offset(query, top_k)
+                    wanted = tl.load(listing + j + i, i < tl.maximum(top_k - j, 0), -1)
+                tl.store(own + window + j + i, _rows_below(wanted, visible, 1 + e_start), i < count - window - j)
+            tl.store(counts + (query - band), count)
         dealt += tl.maximum(stop - first, 0)
         e_start = tl.minimum(e_start + (k_end - k_start) // ratio, entries)
         q_start, k_start = q_end, k_end
