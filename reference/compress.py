@@ -1,6 +1,6 @@
 """Pooling each document's tokens into entries, a group of `ratio` at a time. Tensors are [batch, tokens, width]."""
 
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -75,7 +75,7 @@ def dsa_compress(
     position_bias: Tensor,
     actual_seq_len: Tensor | None,
     overlap: bool = False,
-    batch_size: int = 1,
+    batch_size: Annotated[int, "size"] = 1,
 ) -> tuple[Tensor, Tensor]:
     """The entries, each a softmax-weighted mean of a group of tokens, and where in its document each group starts."""
     groups = _groups(kv, position_bias.shape[-2], actual_seq_len, overlap, batch_size)

@@ -134,6 +134,27 @@ def pieces(
             yield piece(slice(start, start + step))
 
 
-def whole(parts: list[Tensor], query: Tensor) -> Tensor:
-    """The pieces' results, with the leading axes of `query`."""
-    return torch.cat(parts).reshape(*query.shape[:-2], *parts[0].shape[1:])
+class Whole:
+    """Collects a result from the pieces.
+
+    Kept apart between large freed arrays, they would fragment the heap to several times their size. So they are copied
+    into one tensor, unless autograd would then copy all of its gradient for each.
+    """
+
+    def __init__(self, query: Tensor) -> None:
+        self._shape, self._filled = query.shape[:-2], 0
+        self._parts: list[Tensor] = []
+
+    def append(self, part: Tensor) -> None:
+        count = math.prod(self._shape)
+        if part.requires_grad or not isinstance(count, int) or part.shape[0] == count:
+            self._parts.append(part)
+            return
+        self._parts = self._parts or [part.new_empty(count, *part.shape[1:])]
+        self._parts[0][self._filled : self._filled + part.shape[0]] = part
+        self._filled += part.shape[0]
+
+    def joined(self) -> Tensor:
+        """With the leading axes of the query."""
+        tensor = self._parts[0] if len(self._parts) == 1 else torch.cat(self._parts)
+        return tensor.reshape(*self._shape, *tensor.shape[1:])

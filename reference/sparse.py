@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hmops.reference.dsa import scale_gradients
-from hmops.reference.key_slots import Piece, bank_of, flat, joined, marked, pieces, whole
+from hmops.reference.key_slots import Piece, Whole, bank_of, flat, joined, marked, pieces
 from hmops.reference.stages import stage
 
 
@@ -35,9 +35,9 @@ def indexer_scores(
     actual_seq_qlen: Tensor | None,
     actual_seq_kvlen: Tensor | None,
     compress_ratio: int,
-) -> Tensor:
+) -> Iterator[Tensor]:
     scored = _scored(index_query, index_key, merge_weight, (actual_seq_qlen, actual_seq_kvlen), compress_ratio)
-    return whole([scores for scores, _ in scored], index_query)
+    return (scores for scores, _ in scored)
 
 
 def dsa_indexer(
@@ -50,11 +50,11 @@ def dsa_indexer(
     compress_ratio: int = 1,
 ) -> Tensor:
     """Each query's best entries, by falling score, and then -1."""
-    parts, ends = [], (actual_seq_qlen, actual_seq_kvlen)
+    indices, ends = Whole(index_query), (actual_seq_qlen, actual_seq_kvlen)
     for scores, visible in _scored(index_query, index_key, merge_weight, ends, compress_ratio):
         best = scores.argsort(dim=-1, descending=True, stable=True).where(visible, -1)[..., :sparse_count]
-        parts.append(marked("TopK", F.pad(best.int(), (0, sparse_count - best.shape[-1]), value=-1)))
-    return whole(parts, index_query)
+        indices.append(marked("TopK", F.pad(best.int(), (0, sparse_count - best.shape[-1]), value=-1)))
+    return indices.joined()
 
 
 def _softmax(q: Tensor, keys: Tensor, live: Tensor, sinks: Tensor, scale: float) -> tuple[Tensor, ...]:
@@ -98,13 +98,14 @@ def dsa_sparse_attention(
     """Attention to the chosen entries and the window, in which each key is also its own value."""
     q, bank, sinks = _attention_operands(query_nope, compressed_kv, query_rope, key_rope, window_kv, sinks)
     walk = actual_seq_qlen, actual_seq_kvlen, compress_ratio, sum(q.shape[1:]), window_kv, sliding_window
-    width, parts = query_nope.shape[-1], []
+    width, (outputs, maxima, totals) = query_nope.shape[-1], (Whole(query_nope) for _ in range(3))
     for piece in pieces(query_nope, compressed_kv, topk_indices, *walk):
         keys = piece.keys(bank)
         probs, _, maximum, total = _softmax(piece.of(q), keys, piece.live, sinks[piece.queries], scale)
-        parts.append((marked("Attend", F.pad(probs @ keys[..., :width], (0, q.shape[-1] - width))), maximum, total))
-    output, maximum, total = (whole(list(column), query_nope) for column in zip(*parts, strict=True))
-    return output, maximum, total
+        outputs.append(marked("Attend", F.pad(probs @ keys[..., :width], (0, q.shape[-1] - width))))
+        maxima.append(maximum)
+        totals.append(total)
+    return outputs.joined(), maxima.joined(), totals.joined()
 
 
 def dsa_sparse_attention_vjp(
@@ -126,7 +127,7 @@ def dsa_sparse_attention_vjp(
     q, bank, every_sink = _attention_operands(query_nope, compressed_kv, query_rope, key_rope, window_kv, sinks)
     walk = actual_seq_qlen, actual_seq_kvlen, compress_ratio, sum(q.shape[1:]), window_kv, sliding_window
     width, seeds = query_nope.shape[-1], flat(d_output, 2)
-    d_bank, d_queries, d_sinks = torch.zeros_like(bank), [], []
+    d_bank, d_queries, d_sinks = torch.zeros_like(bank), Whole(query_nope), Whole(query_nope)
     for piece in pieces(query_nope, compressed_kv, topk_indices, *walk):
         queries, keys, seed = piece.of(q), piece.keys(bank), piece.of(seeds)[..., :width]
         probs, sunk, _, _ = _softmax(queries, keys, piece.live, every_sink[piece.queries], scale)
@@ -138,7 +139,7 @@ def dsa_sparse_attention_vjp(
         d_bank = piece.added_to(d_bank, d_logits.mT @ queries + F.pad(probs.mT @ seed, (0, q.shape[-1] - width)))
 
     entries, tokens = (0 if part is None else part.shape[-3] for part in (compressed_kv, window_kv))
-    d_q = whole(d_queries, query_nope)
+    d_q = d_queries.joined()
     d_keys = d_bank[1:].reshape(*query_nope.shape[:-3], entries + tokens, 1, q.shape[-1])
     gradients = {
         "QueryGrad": (query_nope, d_q[..., :width]),
@@ -146,7 +147,7 @@ def dsa_sparse_attention_vjp(
         "QueryRopeGrad": (query_rope, d_q[..., width:]),
         "KeyRopeGrad": (key_rope, d_keys[..., width:]),
         "WindowGrad": (window_kv, d_keys[..., entries:, :, :]),
-        "SinkGrad": (sinks, whole(d_sinks, query_nope).sum(-2)),
+        "SinkGrad": (sinks, d_sinks.joined().sum(-2)),
     }
     return tuple(None if given is None else stage(name, gradient) for name, (given, gradient) in gradients.items())
 
@@ -179,7 +180,7 @@ def dsa_kl_loss(
     index_bank, index_queries, weights = bank_of(index_key), flat(index_query, 2), flat(merge_weight, 1)
     bank, queries = bank_of(joined(key, key_rope)), flat(joined(query, query_rope), 2)
     statistics, cost = (flat(softmax_max, 1), flat(softmax_sum, 1)), sum((*queries.shape[1:], *index_queries.shape[1:]))
-    d_bank, terms, d_queries, d_weights = torch.zeros_like(index_bank), [], [], []
+    d_bank, (terms, d_queries, d_weights) = torch.zeros_like(index_bank), (Whole(index_query) for _ in range(3))
     for piece in pieces(index_query, index_key, topk_indices, actual_seq_qlen, actual_seq_kvlen, compress_ratio, cost):
         q, keys, live = piece.of(index_queries), piece.keys(index_bank), piece.live
         w = piece.of(weights).to(q.dtype)
@@ -191,16 +192,16 @@ def dsa_kl_loss(
         terms.append(marked("Divergence", torch.xlogy(p, p) - p * log_y).sum((1, 2)))
         if keep_gradients:
             d_scores = marked("ScoresGrad", (log_y.exp() - p).where(live, 0))
-            d_dots = marked("DotsGrad", w.unsqueeze(-1) * d_scores * (dots > 0))
+            d_dots = marked("DotsGrad", (w.unsqueeze(-1) * d_scores).where(dots != 0, 0))
             d_queries.append(d_dots @ keys)
             d_weights.append((dots * d_scores).sum(-1))
             d_bank = piece.added_to(d_bank, d_dots.mT @ q)
-    kl = stage("Sum", whole(terms, index_query).sum(-1))
+    kl = stage("Sum", terms.joined().sum(-1))
     if not keep_gradients:
         return kl, None, None, None
-    d_query = stage("QueryGrad", whole(d_queries, index_query))
+    d_query = stage("QueryGrad", d_queries.joined())
     d_key = stage("KeyGrad", d_bank[1:].reshape(index_key.shape))
-    return kl, d_query, d_key, stage("WeightsGrad", whole(d_weights, index_query))
+    return kl, d_query, d_key, stage("WeightsGrad", d_weights.joined())
 
 
 def dsa_kl_loss_into(out: Any, **call: Any) -> None:

@@ -104,7 +104,8 @@ def define_op(
         constants: Tensors that may be plain beside DTensors, because every rank has the same.
         padding: Gives `{token axis: bool tensor}`, which marks the tokens that the op ignores.
         masks: The tensors and ports in which -inf is no fault, but rules an entry out.
-        selects: `{output: rule}` for an output that lists the best of the scores that the rule gives.
+        selects: `{output: rule}` for an output that lists the best of the scores that the rule gives, whole or a
+            few rows at a time.
         flops: The FLOPs of the forward's matrix products. It sees Specs, but the `host_inputs` as tensors, or as None
             where their values are unknown.
         vjp_flops: Those of the backward; it may ask for `wanted`. By default twice the forward's.

@@ -14,6 +14,7 @@ from torch import Tensor
 _SCHEMA_TYPES: dict[Any, str] = {
     Tensor: "Tensor",
     int: "int",
+    typing.Annotated[int, "size"]: "SymInt",  # a graph is not tied to its value
     float: "float",
     bool: "bool",
     str: "str",
@@ -25,6 +26,7 @@ _SCHEMA_TYPES: dict[Any, str] = {
 _PYTHON_TYPES: dict[str, type | tuple[type, ...]] = {
     "Tensor": Tensor,
     "int": (numbers.Integral, torch.SymInt),
+    "SymInt": (numbers.Integral, torch.SymInt),
     "float": (numbers.Real, torch.SymFloat, torch.SymInt),
     "bool": bool,
     "str": str,
@@ -47,7 +49,7 @@ class Parameter(NamedTuple):
 
     @property
     def number_type(self) -> Any:
-        return {"int": int, "float": float, "int[]": int}.get(self.type.rstrip("?"))
+        return {"int": int, "SymInt": int, "float": float, "int[]": int}.get(self.type.rstrip("?"))
 
     def check_type(self, op: str, value: object) -> None:
         expected = "Tensor" if self.is_tensor else self.type.rstrip("?")

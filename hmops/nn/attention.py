@@ -7,7 +7,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hmops.core.checks import check_shape, check_tensor
-from hmops.kernels.transfer import upload
 from hmops.nn._base import Device
 from hmops.nn._options import as_flag, as_number, as_size
 from hmops.nn._sharded import reset_layers
@@ -127,6 +126,8 @@ def _positions(hidden_states: Tensor, ends: Tensor | None) -> Tensor:
     batch, length = hidden_states.shape[:2]
     if ends is None:
         return torch.arange(length, device=hidden_states.device).expand(batch, length)
-    tokens = torch.arange(batch * length, device=hidden_states.device).view(batch, length, 1)
-    starts = F.pad(upload(ends, hidden_states.device), (1, 0))
-    return (tokens - starts.where(starts <= tokens, 0)).amin(-1)
+    count = batch * length
+    ends = ends.to(hidden_states.device, non_blocking=True).clamp(0, count)
+    sizes = F.pad(ends, (1, 0)).diff().int()  # Ascend sums int64 on its slow AI CPU
+    starts = sizes.new_zeros(count + 1).scatter_add(0, ends.long(), sizes).cumsum(0, dtype=torch.int32)
+    return (torch.arange(count, device=hidden_states.device) - starts[:-1]).view(batch, length)

@@ -77,10 +77,15 @@ def test_the_warmup_reads_what_an_unlimited_selection_does():
 def test_changing_lengths_and_documents_compile_once():
     layer = attention(**LAYERS["compressed_sparse"])
     compiled = torch.compile(layer, fullgraph=True, backend="aot_eager", dynamic=True)
-    for step, length in enumerate((13, 17, 22)):
-        x, options = tokens(1, length), {"ends": torch.tensor([3, 4 + step, length]), "rotary": rotary}
+    for step, (batch, length) in enumerate([(5, 13), (6, 17), (7, 22)]):
+        x, options = tokens(batch, length), {"ends": torch.tensor([3, 4 + step, length]), "rotary": rotary}
         with torch.compiler.set_stance("fail_on_recompile" if step else "default"):
             assert_close(compiled(x, **options), layer(x, **options))
+
+
+def test_lengths_on_the_host_serve_meta_tensors():
+    layer = attention(**LAYERS["compressed_sparse"], device="meta")
+    assert layer(tokens(2, 6).to("meta"), ends=[5, 12], rotary=lambda x, positions: x)[0].shape == (2, 6, 8)
 
 
 def test_compressed_keys_refuse_the_dense_loss():

@@ -4,6 +4,7 @@ import itertools
 
 import pytest
 import torch
+from torch.func import jacfwd, jacrev
 from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -63,6 +64,21 @@ def test_values_and_gradients(ends, documents, count, piece, monkeypatch):
     results = stage(**tensors, ends=ends, count=count), by_the_manual(documents, count, **tensors)
     assert_close(*results)
     assert_close(*(torch.autograd.grad(out.sin().sum() + loss, list(tensors.values())) for out, loss in results))
+
+
+def test_higher_derivatives_and_vmap_in_pieces(monkeypatch):
+    monkeypatch.setattr(key_slots, "_PIECE_ELEMENTS", 1)
+    tensors = operands()
+
+    def loss(t):
+        moved = {name: tensor.detach() * t[i % 2] for i, (name, tensor) in enumerate(tensors.items())}
+        output, kl = stage(**moved, ends=(None, None), count=None)
+        return output.sin().sum() + kl
+
+    at = torch.ones(2, dtype=torch.float64)
+    found = [outer(inner(loss))(at) for outer, inner in ((jacfwd, jacrev), (jacrev, jacrev), (jacfwd, jacfwd))]
+    monkeypatch.undo()
+    assert_close(found, [jacfwd(jacrev(loss))(at)] * 3)
 
 
 @pytest.mark.parametrize("overlap", [False, True])

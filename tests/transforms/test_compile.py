@@ -130,7 +130,8 @@ def test_export_save_load_and_backward(traced_op):
             return traced_op.call(*args)
 
     first, other = traced_op.args(tokens=17), traced_op.args(tokens=23, seed=1)
-    tokens = torch.export.Dim("tokens")
+    halves = 23 // 2 in traced_op.call(*other)[0].shape
+    tokens = torch.export.Dim("tokens", min=4 if halves else None)  # torch takes every dynamic size to be at least 2
     sizes = {17: tokens, 34: 2 * tokens}
     varying = [{axis: sizes[size] for axis, size in enumerate(arg.shape) if size in sizes} for arg in first]
     exported = torch.export.export(Module(), (first,), dynamic_shapes=(tuple(varying),))

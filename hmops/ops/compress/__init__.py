@@ -1,5 +1,6 @@
 """DeepSeek-V4's compressor, which pools groups of tokens into the entries of sparse attention."""
 
+import torch
 from torch import Tensor
 
 from hmops.ops.compress.primitives import compress_op
@@ -18,7 +19,9 @@ def dsa_compress(
     back and then zeros, and [B, S // r] int64: where in its document each one's group starts.
     """
     rows = TokenRows("dsa_compress", "kv", kv, ("c·D",), {"actual_seq_len": actual_seq_len})
-    gates, bias = rows.queries("gate", gate, kv.shape[2]), rows.parameter("position_bias", position_bias, "r", "c·D")
-    pooled, positions = compress_op(rows.first, gates, bias, *rows.ends, overlap, max(len(kv), 1) if rows.merges else 1)
+    gates = rows.queries("gate", gate, kv.shape[2])
+    bias = rows.parameter("position_bias", position_bias, "r", kv.shape[2])
+    batch_size = torch.sym_max(kv.shape[0], 1) if rows.merges else 1
+    pooled, positions = compress_op(rows.first, gates, bias, *rows.ends, overlap, batch_size)
     length = kv.shape[1] // position_bias.shape[0]
     return rows.batched(pooled, length), rows.batched(positions, length)

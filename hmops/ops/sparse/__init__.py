@@ -31,7 +31,10 @@ def dsa_indexer(
     """
     lengths = {"actual_seq_qlen": actual_seq_qlen, "actual_seq_kvlen": actual_seq_kvlen}
     rows = TokenRows("dsa_indexer", "index_query", index_query, ("Hi", "Di"), lengths)
-    keys, weights = rows.keys("index_key", index_key, 1, "Di"), rows.queries("merge_weight", merge_weight, "Hi")
+    keys, weights = (
+        rows.keys("index_key", index_key, 1, index_query.shape[-1]),
+        rows.queries("merge_weight", merge_weight, "Hi"),
+    )
     indices = indexer_op(rows.first, keys, weights, *rows.ends, sparse_count, compress_ratio)
     return rows.merged(indices), merged(index_query), merged(index_key), merged(merge_weight)
 
@@ -62,10 +65,10 @@ def dsa_sparse_attention(
     rows = TokenRows("dsa_sparse_attention", "query_nope", query_nope, ("N", "D"), lengths)
     output, maximum, total = attention_op(
         rows.first,
-        rows.keys("compressed_kv", compressed_kv, 1, "D"),
+        rows.keys("compressed_kv", compressed_kv, 1, query_nope.shape[3]),
         rows.queries("query_rope", query_rope, "N", "Dr"),
         rows.keys("key_rope", key_rope, 1, "Dr"),
-        rows.keys("window_kv", window_kv, 1, "D"),
+        rows.keys("window_kv", window_kv, 1, query_nope.shape[3]),
         rows.parameter("sinks", sinks, query_nope.shape[2]),
         rows.per_token("topk_indices", topk_indices, 1, "K"),
         *rows.ends,
@@ -109,7 +112,7 @@ def dsa_kl_loss(
     indexer = index_query, index_key, merge_weight
     kl = kl_op(
         rows.first,
-        rows.keys("index_key", index_key, 1, "Di"),
+        rows.keys("index_key", index_key, 1, index_query.shape[-1]),
         rows.queries("merge_weight", merge_weight, "Hi"),
         rows.queries("query", query, "N", "D"),
         rows.keys("key", key, 1, "D"),

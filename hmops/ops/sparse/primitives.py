@@ -178,6 +178,7 @@ kl_op = define_op(
     | _SHARED_AXES
     | {"query": "q n d", "key": "e _ d", "kept_query": "q hi di", "kept_key": "e _ di", "kept_weights": "q hi"},
     tokens="q e",
+    masks=("softmax_max",),
     flops=_kl_flops,
     vjp_flops=_kl_vjp_flops,
     stages=stages.KL,
