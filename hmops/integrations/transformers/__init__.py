@@ -3,8 +3,9 @@
 try:
     from transformers.integrations.moe import ExpertsInterface
 
+    from hmops.integrations.transformers._balancer import LoadBalancer
     from hmops.integrations.transformers._experts import experts_forward
-    from hmops.integrations.transformers._patch import patch, unpatch
+    from hmops.integrations.transformers._patch import patch, patch_report, unpatch
 except ImportError as error:
     raise ImportError(
         f"hmops.integrations.transformers needs a transformers with DeepSeek-V4, such as 5.27 ({error}). "
@@ -13,4 +14,4 @@ except ImportError as error:
 
 ExpertsInterface.register("hmops", experts_forward)
 
-__all__ = ["patch", "unpatch"]
+__all__ = ["LoadBalancer", "patch", "patch_report", "unpatch"]

@@ -1,14 +1,17 @@
-"""The forward of any experts module that follows transformers' experts interface."""
+"""Routed experts: a forward for any module that follows transformers' experts interface, and the parts that use it."""
 
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import Any, ClassVar
 
+import torch
 from torch import Tensor, nn
 from transformers.activations import SiLUActivation
 from transformers.integrations import moe
 from transformers.models.deepseek_v4.modeling_deepseek_v4 import DeepseekV4Experts
 
 from hmops.integrations.transformers._hooks import has_own_hooks
+from hmops.integrations.transformers._part import Part
 from hmops.ops.grouped_matmul import grouped_matmul
 from hmops.ops.moe import moe_token_permute, moe_token_unpermute, swiglu
 from hmops.ops.slots import DROPPED, count_slots, slot_weights
@@ -47,7 +50,48 @@ def _gate(experts: Any, gate_up: Tensor) -> Tensor:
     if is_plain_silu and "_apply_gate" not in experts.__dict__:
         if gate is _PLAIN_GATE:
             return swiglu(gate_up)
-        # What any other limit means, such as None, is for the model to say.
-        if gate is _CLAMPED_GATE and isinstance(experts.limit, (int, float)) and 0 <= experts.limit < math.inf:
+        if gate is _CLAMPED_GATE and _is_a_limit(experts.limit):
             return swiglu(gate_up, limit=experts.limit)
     return experts._apply_gate(gate_up)
+
+
+def _is_a_limit(limit: Any) -> bool:
+    """What any other value means, such as None, is for the model to say."""
+    return isinstance(limit, (int, float)) and 0 <= limit < math.inf
+
+
+class Experts(Part):
+    holds: ClassVar = {"gate_up_proj", "down_proj"}
+    may_hold: ClassVar = {"act_fn"}
+
+    @classmethod
+    def shrink(cls, stand_in: Any) -> None:
+        """Square, so that the shapes suit transposed weights too."""
+        stand_in.num_experts, stand_in.hidden_dim, stand_in.intermediate_dim = 3, 8, 8
+        shape = (3, 8, 16) if stand_in.is_transposed else (3, 16, 8)
+        stand_in.gate_up_proj = nn.Parameter(torch.empty(shape, device="meta"))
+        stand_in.down_proj = nn.Parameter(torch.empty(3, 8, 8, device="meta"))
+        stand_in.config._experts_implementation = "eager"
+
+    @classmethod
+    def rehearse(cls, module: Any, draw: Callable[..., Tensor]) -> list[Tensor]:
+        sizes = torch.logspace(-1, 1.5, 8).unsqueeze(-1)  # up to where a gate would clamp
+        return [module(draw(8, 8) * sizes, torch.randint(3, (8, 2)), draw(8, 2)) / sizes]
+
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        if isinstance(act_fn := getattr(self, "act_fn", None), nn.Module) and has_own_hooks(act_fn):
+            return super().forward(hidden_states, top_k_index, top_k_weights)
+        return experts_forward(self, hidden_states, top_k_index, top_k_weights)
+
+
+class ClampedExperts(Experts):
+    """GLM-5-Next's and Hy4's, whose gate is SwiGLU within `swiglu_limit`."""
+
+    @classmethod
+    def fits(cls, module: nn.Module) -> bool:
+        return super().fits(module) and not hasattr(module, "act_fn") and hasattr(module, "swiglu_limit")
+
+    def _apply_gate(self, gate_up: Tensor) -> Tensor:
+        if _is_a_limit(self.swiglu_limit):
+            return swiglu(gate_up, limit=self.swiglu_limit)
+        return super()._apply_gate(gate_up)  # type: ignore[misc]

@@ -1,178 +1,114 @@
-"""Changing a model's classes: all of them or, after any doubt, none."""
+"""Changing a model's classes, once every check has been made."""
 
-from collections.abc import Iterator
-from typing import Any, TypeVar
+import collections
+from typing import Any, Literal, NoReturn, TypeVar
 
-import torch
 import transformers
-from torch import Tensor, nn
-from torch._subclasses import FakeTensor
-from transformers import DeepseekV4Config, DeepseekV4Model
+from torch import nn
+from transformers import PreTrainedModel
 
-from hmops.core.backends import REFERENCE, backend
-from hmops.core.checks import FLOATS, is_dtensor
-from hmops.integrations.transformers import _deepseek_v4 as ours
-from hmops.ops.mhc.primitives import MAX_STREAMS
+from hmops.integrations.transformers._decoder import Decoder, attending_layers
+from hmops.integrations.transformers._deepseek_v4 import refusals
+from hmops.integrations.transformers._indexer_loss import STAGES, Model
+from hmops.integrations.transformers._layers import Layer
+from hmops.integrations.transformers._part import part_of, set_part, stock_class
+from hmops.integrations.transformers._survey import Survey, has_known_modules, is_an_indexer, sentence
+from hmops.nn._options import as_number
 
-Model = TypeVar("Model", bound=nn.Module)
-Classes = tuple[type[nn.Module], ...]
-
-_LAYER_PARTS: dict[str, Classes] = {
-    "attn_hc": (ours.DeepseekV4HyperConnection,),
-    "ffn_hc": (ours.DeepseekV4HyperConnection,),
-    "mlp.gate": (ours.DeepseekV4TopKRouter, ours.DeepseekV4HashRouter),
-    "mlp.experts": (ours.DeepseekV4Experts,),
-}
+AnyModel = TypeVar("AnyModel", bound=nn.Module)
 
 
-class _Unknown(Exception):
-    """Something that the patch was not written for."""
+def patch(
+    model: AnyModel, *, indexer_loss: Literal["dense", "sparse"] | None = None, indexer_loss_weight: float = 1.0
+) -> AnyModel:
+    """Move a model's routers, experts, hyper-connections and sparse attention onto hmops, in place, and return it.
 
+    Each part is first tried against the stock module, and `patch_report` says why any was left. Parameters, hooks, the
+    config and the state_dict stay as they are.
 
-def patch(model: Model) -> Model:
-    """Move a DeepSeek-V4 model's routers, experts, hyper-connections and head onto hmops, in place, and return it.
+    `indexer_loss` trains the indexers: their KL divergence is `outputs.indexer_loss`, and joins `outputs.loss` times
+    `indexer_loss_weight`. "dense" is the warm-up, in which attention sees every entry. Call again to change the stage.
 
-    Parameters, hooks, the config and the state_dict stay as they are. Patch before sharding or wrapping layers.
-    Raises TypeError for any other model, and ValueError for a layout that it does not know; neither changes anything.
+    Raises TypeError for a model with no such module, and ValueError for one that it cannot serve as asked. Neither
+    changes anything.
     """
-    try:
-        parts = _parts_of("patch", model)
-        for name, module, replacement in parts:
-            _check_contents(name, module, replacement)
-            _check_tensors(model, name, module)
-        _check_against_stock()
-    except _Unknown as reason:
-        raise ValueError(
-            f"patch: {reason}. The model is unchanged (transformers {transformers.__version__})."
-        ) from None
-    for _, module, replacement in parts:
-        module.__class__ = replacement
+    if indexer_loss is not None and indexer_loss not in STAGES:
+        raise ValueError(f"patch: indexer_loss is {indexer_loss!r}, expected 'dense', 'sparse' or None")
+    weight = as_number("patch: indexer_loss_weight", indexer_loss_weight, 0)
+    _check_model("patch", model)
+    survey = Survey(model)
+    parts = {module: verdict for module, verdict in survey.verdicts.items() if not isinstance(verdict, str)}
+    if refusal := next(refusals(survey), None):
+        _refuse(refusal)
+    if not parts:
+        _refuse(f"no part of the model passed:\n{_table(survey)}\n")
+    reporters = _reporters(survey) if indexer_loss else []
+
+    for module in model.modules():
+        vars(module).pop("indexer_training", None)
+        set_part(module, parts.get(module, Model if module in reporters else _kept(module)))
+    for reporter in reporters:
+        vars(reporter)["indexer_training"] = indexer_loss, weight
     return model
 
 
-def unpatch(model: Model) -> Model:
+def unpatch(model: AnyModel) -> AnyModel:
     """Undo `patch`, in place, and return the model."""
-    try:
-        parts = _parts_of("unpatch", model)
-    except _Unknown as reason:
-        raise ValueError(f"unpatch: {reason}. The model is unchanged.") from None
-    for _, module, replacement in parts:
-        module.__class__ = replacement.__bases__[0]
+    _check_model("unpatch", model)
+    for module in model.modules():
+        vars(module).pop("indexer_training", None)
+        set_part(module, None)
     return model
 
 
-def _parts_of(caller: str, model: nn.Module) -> list[tuple[str, nn.Module, type[nn.Module]]]:
-    """Every module to change, with its name and its class on hmops."""
-    modules = model.named_modules() if isinstance(model, nn.Module) else ()
-    bases = [(prefix, module) for prefix, module in modules if isinstance(module, DeepseekV4Model)]
-    if not bases:
+def patch_report(model: nn.Module) -> str:
+    """A table of the model's routers, experts, hyper-connections and attention: which are patched, and why not."""
+    _check_model("patch_report", model)
+    return _table(Survey(model))
+
+
+def _kept(module: nn.Module) -> Any:
+    """A part that an earlier call gave it, unless that was only to report the indexer loss."""
+    return None if part_of(module) is Model else part_of(module)
+
+
+def _check_model(caller: str, model: Any) -> None:
+    if not (isinstance(model, nn.Module) and has_known_modules(model)):
         raise TypeError(
-            f"{caller}: model is a {type(model).__name__}, expected one with a DeepseekV4Model in it. "
-            'Other mixtures of experts can use model.set_experts_implementation("hmops").'
+            f"{caller}: model is a {type(model).__name__}, expected one with a DeepseekV4Model in it, or another "
+            "transformers model with routers, experts, hyper-connections or an indexer"
         )
-    paths = [(f"{prefix}.{path}".lstrip("."), classes) for prefix, base in bases for path, classes in _paths(base)]
-    return [_part(model, name, classes) for name, classes in paths]
 
 
-def _paths(base: Any) -> Iterator[tuple[str, Classes]]:
-    yield "hc_head", (ours.DeepseekV4HyperHead,)
-    for index in range(len(getattr(base, "layers", ())) or 1):  # with none, the first is reported missing
-        yield f"layers.{index}", (ours.DeepseekV4DecoderLayer,)
-        for path, classes in _LAYER_PARTS.items():
-            yield f"layers.{index}.{path}", classes
+def _refuse(reason: str) -> NoReturn:
+    raise ValueError(f"patch: {reason}. The model is unchanged (transformers {transformers.__version__}).")
 
 
-def _part(model: nn.Module, name: str, classes: Classes) -> tuple[str, nn.Module, type[nn.Module]]:
-    try:
-        module = model.get_submodule(name)
-    except AttributeError:
-        raise _Unknown(f"the model has no {name}") from None
-    if "forward" in vars(module):
-        raise _Unknown(f"{name} has a forward of its own, which would hide its class's{_origin_of_forward(module)}")
-    for replacement in classes:
-        if type(module) in (replacement, *replacement.__bases__):
-            return name, module, replacement
-    expected = " or ".join(replacement.__name__ for replacement in classes)
-    raise _Unknown(f"{name} is a {type(module).__name__}, expected {expected}, not sharded, quantised or wrapped")
+def _reporters(survey: Survey) -> list[nn.Module]:
+    """The outermost transformers model around each decoder whose indexers can be trained."""
+    reporters, verdicts = [], survey.verdicts
+    for decoder in (module for module, verdict in verdicts.items() if verdict is Decoder):
+        if not any(is_an_indexer(verdicts.get(module)) for module in decoder.modules()):
+            continue
+        for layer in attending_layers(decoder):
+            carriers = [verdicts.get(module) for module in layer.modules()]
+            if not any(isinstance(part, type) and issubclass(part, Layer) for part in carriers):
+                _refuse(f"indexer_loss cannot leave {survey.names[layer]}, which is not patched")
+        owner = next(m for m in survey.names if isinstance(m, PreTrainedModel) and decoder in m.modules())
+        if "forward" in vars(owner) and part_of(owner) is None:
+            _refuse("the model has a forward of its own, which would hide indexer_loss: ask for it before wrapping")
+        reporters.append(owner)
+    if not reporters:
+        _refuse(f"indexer_loss is given, but the model has no indexer that passed:\n{_table(survey)}\n")
+    return reporters
 
 
-def _origin_of_forward(module: nn.Module) -> str:
-    if getattr(module, "_is_expert_parallel", False):
-        return '. Expert parallelism gave it that: load the model with experts_implementation="hmops" instead'
-    return ". device_map gave it that: patch before dispatch_model" if hasattr(module, "_hf_hook") else ""
-
-
-def _check_tensors(model: nn.Module, name: str, module: nn.Module) -> None:
-    for key, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
-        if not (_is_plain(tensor) or (is_dtensor(tensor) and _is_under_fsdp(model, name))):
-            raise _Unknown(
-                f"{name}.{key} is a {type(tensor).__name__}, expected a plain tensor, not quantised or sharded"
-            )
-        if isinstance(tensor, nn.Parameter) and tensor.dtype not in FLOATS:
-            raise _Unknown(f"{name}.{key} has dtype {tensor.dtype}, expected a float of 16 bits or more, not quantised")
-
-
-def _is_plain(tensor: Tensor) -> bool:
-    """A subclass of Parameter is too, as long as it leaves every operation alone."""
-    kind = type(tensor)
-    overrides = "__torch_function__", "__torch_dispatch__"
-    return kind in (Tensor, FakeTensor) or all(getattr(kind, name) is getattr(nn.Parameter, name) for name in overrides)
-
-
-def _is_under_fsdp(model: nn.Module, name: str) -> bool:
-    """FSDP2 turns its DTensors into plain tensors for each forward."""
-    from torch.distributed.fsdp import FSDPModule
-
-    path = name.split(".")
-    return any(isinstance(model.get_submodule(".".join(path[:depth])), FSDPModule) for depth in range(len(path)))
-
-
-def _check_contents(name: str, module: Any, replacement: type[nn.Module]) -> None:
-    held = *module.named_parameters(recurse=False), *module.named_buffers(recurse=False), *module.named_children()
-    found, expected = {key for key, _ in held}, ours.CONTENTS[replacement]
-    if found != expected:
-        raise _Unknown(f"{name} holds {sorted(found)}, expected {sorted(expected)}")
-    if "score_fn" in found and type(module.score_fn) not in ours.SCORING_FUNCS:
-        raise _Unknown(f"{name} scores by {type(module.score_fn).__name__}, expected sqrtsoftplus or sigmoid")
-    if getattr(module, "hc_mult", 1) > MAX_STREAMS:
-        raise _Unknown(f"{name} has {module.hc_mult} streams, expected at most {MAX_STREAMS}")
-
-
-def _check_against_stock() -> None:
-    """Names cannot show that a release of transformers has changed a formula, so run a tiny model both ways."""
-    mkldnn: Any = torch.backends.mkldnn
-    was_enabled, mkldnn.enabled = mkldnn.enabled, False  # at a lowered matmul precision it rounds to bfloat16
-    try:
-        with torch.random.fork_rng([]), torch.device("cpu"), torch.autocast("cpu", enabled=False), torch.no_grad():
-            model, tokens = _tiny_model()
-            expected = model(tokens, use_cache=False).last_hidden_state
-            for _, module, replacement in _parts_of("patch", model):
-                module.__class__ = replacement
-            with backend(REFERENCE):
-                actual = model(tokens, use_cache=False).last_hidden_state
-    except Exception as error:
-        raise _Unknown(f"a trial on a tiny DeepSeek-V4 failed with {error!r}") from error
-    finally:
-        mkldnn.enabled = was_enabled
-    if not torch.allclose(actual, expected, rtol=1e-3, atol=1e-3):
-        raise _Unknown("this transformers computes DeepSeek-V4 differently from hmops")
-
-
-def _tiny_model() -> tuple[nn.Module, torch.Tensor]:
-    torch.default_generator.manual_seed(0)
-    widths = "vocab_size", "hidden_size", "moe_intermediate_size", "head_dim", "q_lora_rank", "o_lora_rank"
-    settings: dict[str, Any] = dict.fromkeys(widths, 16) | {
-        "num_hidden_layers": 2,
-        "layer_types": ["sliding_attention"] * 2,
-        "mlp_layer_types": ["hash_moe", "moe"],
-        "num_attention_heads": 2,
-        "o_groups": 1,
-        "n_routed_experts": 4,
-        "num_experts_per_tok": 2,
-        "swiglu_limit": 0.5,  # low enough to clamp
-        "experts_implementation": "eager",
-    }
-    model = DeepseekV4Model(DeepseekV4Config(**settings)).float()
-    for name, value in model.state_dict().items():
-        value.copy_(torch.randint(4, value.shape) if name.endswith("tid2eid") else torch.randn(value.shape) / 2)
-    return model, torch.arange(8).view(1, 8)
+def _table(survey: Survey) -> str:
+    rows: collections.Counter[tuple[str, str]] = collections.Counter()
+    for module in survey.names:
+        if isinstance(verdict := survey.verdicts.get(module), str):
+            rows[stock_class(module).__name__, f"stock: {sentence('it', verdict).replace('it.', 'its ', 1)}"] += 1
+        elif verdict is not None:
+            rows[stock_class(module).__name__, "patched" if part_of(module) else "stock: it can be patched"] += 1
+    width = max((len(name) for name, _ in rows), default=0)
+    return "\n".join(f"{count:3} × {name:{width}}  {state}" for (name, state), count in rows.items())

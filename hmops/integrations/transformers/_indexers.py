@@ -1,0 +1,114 @@
+"""The indexers that choose tokens for latent attention."""
+
+from typing import Any, ClassVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformers.models.deepseek_v32.modeling_deepseek_v32 import apply_rotary_pos_emb, apply_rotary_pos_emb_interleave
+from transformers.models.glm5_next.modeling_glm5_next import prepare_compression_groups
+
+from hmops.integrations.transformers._documents import Documents, rows_at
+from hmops.integrations.transformers._part import Part
+from hmops.integrations.transformers._sparse import Selection, best_entries, pool
+
+
+class Indexer(Part):
+    """DeepSeek-V3.2's, which rotates the two halves of its first channels against each other."""
+
+    holds: ClassVar = {"wq_b", "wk", "k_norm", "weights_proj"}
+    rotate = staticmethod(apply_rotary_pos_emb)
+    rotates_last = False
+
+    def forward(self, *args: Any, documents: Documents | None = None, **kwargs: Any) -> Any:
+        return super().forward(*args, **kwargs) if documents is None else self._compute(*args, documents, **kwargs)
+
+    def _compute(
+        self, hidden: Tensor, latent: Tensor, angles: Any, cache: Any, stage: str | None, documents: Documents
+    ) -> Selection:
+        with torch.set_grad_enabled(torch.is_grad_enabled() and stage is not None):
+            hidden = hidden.detach()
+            query = self.wq_b(latent.detach()).unflatten(-1, (-1, self.head_dim))
+            key = self.k_norm(self.wk(hidden).to(self.k_norm.weight.dtype)).to(query.dtype)
+            weights = self.weights_proj(hidden.to(self.weights_proj.weight.dtype)).float()
+            weights = weights * (self.softmax_scale * self.n_heads**-0.5)
+            return self._select(query, key, weights, hidden, angles, cache, stage, documents)
+
+    def _select(
+        self,
+        query: Tensor,
+        key: Tensor,
+        weights: Tensor,
+        hidden: Tensor,
+        angles: Any,
+        cache: Any,
+        stage: str | None,
+        documents: Documents,
+    ) -> Selection:
+        start = self.head_dim - self.qk_rope_head_dim if self.rotates_last else 0
+        stop, plain = start + self.qk_rope_head_dim, (query, key.unsqueeze(2))
+        turned = self.rotate(*(heads[..., start:stop] for heads in plain), *angles, unsqueeze_dim=2)
+        query, key = (
+            torch.cat([heads[..., :start], part.to(heads.dtype), heads[..., stop:]], -1)
+            for heads, part in zip(plain, turned, strict=True)
+        )
+        operands = query, documents.to_front(key), weights
+        if cache is not None:
+            cache.update_compressed_states(operands[1][:, :, 0], self.layer_idx, documents.counts, query.shape[1])
+        slots = None if stage == "dense" else best_entries(operands, documents, self.index_topk)
+        return Selection(slots, slots, operands)
+
+
+class InterleavedIndexer(Indexer):
+    """GLM-5's, which rotates neighbouring channels against each other."""
+
+    rotate = staticmethod(apply_rotary_pos_emb_interleave)
+
+
+class TrailingIndexer(InterleavedIndexer):
+    """Hy4's."""
+
+    rotates_last = True
+
+
+class PooledIndexer(Indexer):
+    """GLM-5-Next's, which has no rotation, and scores and chooses whole pools of tokens."""
+
+    holds: ClassVar = Indexer.holds | {"index_kpool_compress_ape", "index_kpool_compress_gate"}
+
+    def _select(
+        self,
+        query: Tensor,
+        key: Tensor,
+        weights: Tensor,
+        hidden: Tensor,
+        angles: Any,
+        cache: Any,
+        stage: str | None,
+        documents: Documents,
+    ) -> Selection:
+        size, gate = self.index_kpool, F.linear(hidden, self.index_kpool_compress_gate)
+        pools = pool(key, gate, self.index_kpool_compress_ape, documents, overlap=False)[0].unsqueeze(2)
+        if cache is not None:
+            groups, tail = prepare_compression_groups(torch.cat([key, gate], -1), documents.counts, size)
+            known = pools[:, : groups.shape[1], 0], self.layer_idx, documents.counts, query.shape[1]
+            cache.update_compressed_states(*known, group_size=size, tail=tail, groups=groups)
+
+        # For the loss every token takes its pool's key, which gives the gradient of the divergence between pools.
+        places = documents.positions
+        closed = (places + 1) % size == 0
+        pool_of = documents.to_front((closed & documents.real).cumsum(-1) - closed.long())
+        operands = query, rows_at(pools, pool_of), weights
+
+        members = torch.arange(size, device=query.device)
+        unpooled = ((places + 1) // size * size)[..., None, None]  # the first token of the pool that is still open
+        if stage == "dense":
+            tokens = documents.index[:, None, None].int()
+            return Selection(None, tokens.where(tokens < unpooled, -1), operands)
+        best = best_entries((query, pools, weights), documents, self.index_topk // size, size)
+        scored = (best.unsqueeze(-1) * size + members.int()).flatten(-2).clamp(min=-1)
+        if not self.index_kpool_always_select_tail:
+            return Selection(scored, scored, operands)
+        newest = unpooled + members[:-1]
+        newest = newest.where((newest <= places[..., None, None]) & documents.real[..., None, None], -1)
+        return Selection(torch.cat([scored, newest.int()], -1), scored, operands)

@@ -1,0 +1,95 @@
+"""A *part* is a forward on hmops for one kind of stock module, such as a router.
+
+A module is patched by giving it a class that derives from the part and then from its stock class. That adds no state,
+and survives copying and pickling. The class keeps the stock name, by which transformers, accelerate and FSDP's wrap
+policies find layers.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
+from transformers import PreTrainedModel
+
+
+class Part(nn.Module):
+    # The names of all the parameters, buffers and children that the forward accounts for.
+    holds: ClassVar[set[str]] = set()
+    may_hold: ClassVar[set[str]] = set()
+
+    if TYPE_CHECKING:  # the stock class has the rest
+
+        def __getattr__(self, name: str) -> Any: ...
+
+    @classmethod
+    def fits(cls, module: nn.Module) -> bool:
+        return contents(module) - cls.may_hold == cls.holds
+
+    @classmethod
+    def objection(cls, module: Any) -> str | None:
+        """Why it cannot serve a module that fits."""
+        return None
+
+    @classmethod
+    def rehearse(cls, module: Any, draw: Callable[..., Tensor]) -> list[Tensor]:
+        """What the trial compares, from a call of the module, stock or patched, on inputs from `draw(*shape)`."""
+        raise NotImplementedError
+
+    @classmethod
+    def shrink(cls, stand_in: Any) -> None:
+        """Make a trial's copy of the module, whose tensors are on the meta device, small enough to fill."""
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """The class is made at run time, so no pickle can name it."""
+        return _blank, (part_of(self), stock_class(self)), self.__getstate__()
+
+
+def _blank(part: type[Part], stock: type[nn.Module]) -> nn.Module:
+    return object.__new__(patched_class(part, stock))
+
+
+def contents(module: nn.Module) -> set[str]:
+    held = *module.named_parameters(recurse=False), *module.named_buffers(recurse=False), *module.named_children()
+    return {name for name, _ in held}
+
+
+def part_of(module: nn.Module) -> type[Part] | None:
+    return getattr(type(module), "_part", None)
+
+
+def stock_class(module: nn.Module) -> type[nn.Module]:
+    """What it was before it was patched or sharded."""
+    kinds: Any = type(module).__mro__
+    return next(kind for kind in kinds if not issubclass(kind, (Part, FSDPModule)))
+
+
+@functools.cache
+def patched_class(part: type[Part], stock: type[nn.Module]) -> type[nn.Module]:
+    members: dict[str, Any] = {"__module__": part.__module__, "_part": part}
+    if issubclass(stock, PreTrainedModel):
+        # transformers looks a model's features up by its module, and its inputs by the signature of its forward.
+        members |= {"__module__": stock.__module__, "forward": _by_keyword(part.forward, stock.forward)}
+    return type(stock.__name__, (part, stock), members)
+
+
+def _by_keyword(ours: Callable[..., Any], stock: Callable[..., Any]) -> Callable[..., Any]:
+    names = tuple(inspect.signature(stock).parameters)[1:]
+
+    @functools.wraps(stock)
+    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        return ours(self, **dict(zip(names[: len(args)], args, strict=True)), **kwargs)
+
+    return forward
+
+
+def set_part(module: nn.Module, part: type[Part] | None) -> None:
+    """None gives the module its stock class back."""
+    if part is part_of(module):
+        return
+    kind = patched_class(part, stock_class(module)) if part else stock_class(module)
+    if isinstance(module, FSDPModule):  # whose class stays outermost
+        kind = type(type(module).__name__, (FSDPModule, kind), {"__deepcopy__": module.__class__.__deepcopy__})
+    module.__class__ = kind
