@@ -81,7 +81,8 @@ class _Counter:
     def __init__(self, decoder: nn.Module, routers: list[Any]) -> None:
         self.routers, self.names = routers, tuple(inspect.signature(decoder.forward).parameters)
         self.loads = [self._no_load(router) for router in routers]
-        self.is_counting, self.mask = False, None
+        self.is_counting = False
+        self.mask: Tensor | None = None
         self.handles = [
             decoder.register_forward_pre_hook(self._begin, with_kwargs=True),
             decoder.register_forward_hook(self._end, always_call=True),

@@ -20,6 +20,7 @@ from hmops.integrations.transformers._sparse import (
     documents_in,
     pool,
 )
+from hmops.reference.precision import wide
 
 
 def _rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -31,7 +32,7 @@ class _Pooling(Part):
     holds: ClassVar = {"kv_proj", "gate_proj", "position_bias", "kv_norm", "rotary_emb"}
 
     def forward(self, *args: Any, documents: Documents | None = None, **kwargs: Any) -> Any:
-        return super().forward(*args, **kwargs) if documents is None else self._compute(*args, documents, **kwargs)
+        return super().forward(*args, **kwargs) if documents is None else self._compute(documents, *args, **kwargs)
 
     def _entries(self, hidden: Tensor, documents: Documents, overlap: int, cache: Any, name: str) -> Tensor:
         kv, gate, ratio = self.kv_proj(hidden), self.gate_proj(hidden), self.compress_rate
@@ -49,7 +50,7 @@ class CompressedIndexer(_Pooling):
     holds: ClassVar = _Pooling.holds | {"q_b_proj", "scorer"}
 
     def _compute(
-        self, hidden: Tensor, latent: Tensor, position_ids: Tensor, cache: Any, stage: str | None, documents: Documents
+        self, documents: Documents, hidden: Tensor, latent: Tensor, position_ids: Tensor, cache: Any, stage: str | None
     ) -> Selection:
         with torch.set_grad_enabled(torch.is_grad_enabled() and stage is not None):
             hidden, scorer = hidden.detach(), self.scorer
@@ -65,7 +66,7 @@ class Compressor(_Pooling):
     may_hold: ClassVar = {"indexer"}
 
     def _compute(
-        self, hidden: Tensor, latent: Tensor, position_ids: Tensor, cache: Any, stage: str | None, documents: Documents
+        self, documents: Documents, hidden: Tensor, latent: Tensor, position_ids: Tensor, cache: Any, stage: str | None
     ) -> tuple[Keys, Selection | None]:
         keys = Keys(
             self._entries(hidden, documents, self.overlap_groups, cache, "compressor"), None, self.compress_rate
@@ -84,22 +85,23 @@ class CompressedAttention(SparseAttention):
     def forward(self, *args: Any, tally: Tally | None = None, **kwargs: Any) -> Any:
         if (documents := documents_in(kwargs.get("attention_mask"))) is None:
             return super().forward(*args, **kwargs)
-        return self._compute(*args, documents=documents, tally=tally, **kwargs), None
+        return self._compute(documents, tally, *args, **kwargs), None
 
     def _compute(
         self,
+        documents: Documents,
+        tally: Tally | None,
         hidden_states: Tensor,
         position_embeddings: dict[str, tuple[Tensor, Tensor]],
         position_ids: Tensor,
-        documents: Documents,
-        tally: Tally | None,
         cache: Any = None,
         **kwargs: Any,
     ) -> Tensor:
         cos, sin = position_embeddings[self.rope_layer_type]
         latent = self.q_a_norm(self.q_a_proj(hidden_states))
-        query = self.q_b_proj(latent).unflatten(-1, (-1, self.head_dim))
-        query = _rotate(self.q_b_norm(query.transpose(1, 2)).transpose(1, 2), cos, sin)  # a hook sees the stock axes
+        heads = self.q_b_proj(latent).unflatten(-1, (-1, self.head_dim))
+        normed = self.q_b_norm(wide(heads).transpose(1, 2)).transpose(1, 2)  # a hook sees the stock axes
+        query = _rotate(normed, cos, sin).to(heads.dtype)
         recent = _rotate(self.kv_norm(self.kv_proj(hidden_states)).unsqueeze(2), cos, sin)
         if cache is not None:
             cache.update(recent.transpose(1, 2), recent.transpose(1, 2), self.layer_idx, kwargs=kwargs)

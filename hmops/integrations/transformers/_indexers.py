@@ -21,10 +21,10 @@ class Indexer(Part):
     rotates_last = False
 
     def forward(self, *args: Any, documents: Documents | None = None, **kwargs: Any) -> Any:
-        return super().forward(*args, **kwargs) if documents is None else self._compute(*args, documents, **kwargs)
+        return super().forward(*args, **kwargs) if documents is None else self._compute(documents, *args, **kwargs)
 
     def _compute(
-        self, hidden: Tensor, latent: Tensor, angles: Any, cache: Any, stage: str | None, documents: Documents
+        self, documents: Documents, hidden: Tensor, latent: Tensor, angles: Any, cache: Any, stage: str | None
     ) -> Selection:
         with torch.set_grad_enabled(torch.is_grad_enabled() and stage is not None):
             hidden = hidden.detach()

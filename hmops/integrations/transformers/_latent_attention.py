@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 from torch._subclasses import FakeTensor
+from torch.distributed.tensor import DTensor
 from transformers.masking_utils import build_attention_mask_from_topk
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.models.deepseek_v32.modeling_deepseek_v32 import apply_rotary_pos_emb_interleave
@@ -22,6 +23,7 @@ from hmops.integrations.transformers._indexer_loss import Tally
 from hmops.integrations.transformers._part import stock_class
 from hmops.integrations.transformers._sparse import Keys, Selection, SparseAttention, attend, divergence, documents_in
 
+_UNQUANTISED = Tensor, nn.Parameter, FakeTensor, DTensor  # FSDP's, until the layer is called
 _GATHERING_COST = 1.5  # of a product with gathered keys, over that of a dense one
 
 
@@ -30,7 +32,7 @@ def _is_a_matrix(projection: Any) -> bool:
     is_lora = type(projection).__module__ == "peft.tuners.lora.layer" and not projection.lora_variant
     for module in list(projection.modules())[is_lora:]:
         if type(module) is nn.Linear:
-            is_plain = module.bias is None and type(module.weight) in (Tensor, nn.Parameter, FakeTensor)
+            is_plain = module.bias is None and type(module.weight) in _UNQUANTISED
         else:
             is_idle = type(module) is nn.Dropout and not (module.training and module.p)
             is_plain = is_idle or type(module) in (nn.Identity, nn.ModuleDict, nn.ParameterDict)
@@ -53,16 +55,16 @@ class LatentAttention(SparseAttention):
     def forward(self, *args: Any, tally: Tally | None = None, **kwargs: Any) -> Any:
         if (documents := documents_in(kwargs.get("attention_mask"))) is None:
             return super().forward(*args, **kwargs)
-        output, slots = self._compute(*args, documents=documents, tally=tally, **kwargs)
+        output, slots = self._compute(documents, tally, *args, **kwargs)
         if not hasattr(self, "skip_topk"):  # no layer of this model borrows a selection
             return output, None
         return output, None, slots if getattr(self, "next_skip_topk", True) else None
 
     def _compute(
         self,
-        hidden_states: Tensor,
         documents: Documents,
         tally: Tally | None,
+        hidden_states: Tensor,
         position_embeddings: Any = None,
         cache: Any = None,
         prev_topk_indices: Tensor | None = None,
@@ -74,7 +76,8 @@ class LatentAttention(SparseAttention):
         latent, rope = self.kv_a_proj_with_mqa(hidden_states).split([self.kv_lora_rank, self.qk_rope_head_dim], -1)
         latent, rope = self.kv_a_layernorm(latent).unsqueeze(2), rope.unsqueeze(2)
         if self.qk_rope_head_dim:
-            query_rope, rope = apply_rotary_pos_emb_interleave(query_rope, rope, *position_embeddings, unsqueeze_dim=2)
+            cos, sin = position_embeddings
+            query_rope, rope = apply_rotary_pos_emb_interleave(query_rope, rope, cos, sin, unsqueeze_dim=2)
         if cache is not None:
             cache.update(latent.transpose(1, 2), rope.transpose(1, 2), self.layer_idx, kwargs=kwargs)
 

@@ -14,6 +14,8 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from transformers import PreTrainedModel
 
+_classes: dict[tuple[type, type], type] = {}
+
 
 class Part(nn.Module):
     # The names of all the parameters, buffers and children that the forward accounts for.
@@ -66,13 +68,14 @@ def stock_class(module: nn.Module) -> type[nn.Module]:
     return next(kind for kind in kinds if not issubclass(kind, (Part, FSDPModule)))
 
 
-@functools.cache
 def patched_class(part: type[Part], stock: type[nn.Module]) -> type[nn.Module]:
+    if (part, stock) in _classes:
+        return _classes[part, stock]
     members: dict[str, Any] = {"__module__": part.__module__, "_part": part}
     if issubclass(stock, PreTrainedModel):
         # transformers looks a model's features up by its module, and its inputs by the signature of its forward.
         members |= {"__module__": stock.__module__, "forward": _by_keyword(part.forward, stock.forward)}
-    return type(stock.__name__, (part, stock), members)
+    return _classes.setdefault((part, stock), type(stock.__name__, (part, stock), members))
 
 
 def _by_keyword(ours: Callable[..., Any], stock: Callable[..., Any]) -> Callable[..., Any]:
@@ -91,5 +94,5 @@ def set_part(module: nn.Module, part: type[Part] | None) -> None:
         return
     kind = patched_class(part, stock_class(module)) if part else stock_class(module)
     if isinstance(module, FSDPModule):  # whose class stays outermost
-        kind = type(type(module).__name__, (FSDPModule, kind), {"__deepcopy__": module.__class__.__deepcopy__})
+        kind = type(type(module).__name__, (FSDPModule, kind), {"__deepcopy__": vars(type(module))["__deepcopy__"]})
     module.__class__ = kind

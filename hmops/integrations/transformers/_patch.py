@@ -84,7 +84,7 @@ def _refuse(reason: str) -> NoReturn:
     raise ValueError(f"patch: {reason}. The model is unchanged (transformers {transformers.__version__}).")
 
 
-def _reporters(survey: Survey) -> list[nn.Module]:
+def _reporters(survey: Survey) -> list[PreTrainedModel]:
     """The outermost transformers model around each decoder whose indexers can be trained."""
     reporters, verdicts = [], survey.verdicts
     for decoder in (module for module, verdict in verdicts.items() if verdict is Decoder):

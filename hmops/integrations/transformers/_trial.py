@@ -59,7 +59,7 @@ def _observe(rehearse: Callable[[Callable[..., Tensor]], list[Tensor]]) -> list[
 
     torch.default_generator.manual_seed(1)
     outputs = rehearse(draw)
-    return [*outputs, *torch.autograd.grad(sum(output.sin().sum() for output in outputs), inputs)]
+    return [*outputs, *torch.autograd.grad([output.sin().sum() for output in outputs], inputs)]
 
 
 def _verdict(actual: list[Tensor], expected: list[Tensor]) -> str | None:
@@ -113,7 +113,8 @@ class DecoderTrial:
     """Layers and attention depend on how they are called, so they are tried inside a tiny model of the same kind."""
 
     def __init__(self, decoder: nn.Module) -> None:
-        self.decoder, self.expected = decoder, None  # type: nn.Module, list[Tensor] | None
+        self.decoder = decoder
+        self.expected: list[Tensor] | None = None
 
     def __call__(self, plan: Plan) -> str | None:
         try:
@@ -154,10 +155,11 @@ def _tiny_decoder(decoder: Any) -> Any:
         setattr(config, name, value)
     config._attn_implementation, config._experts_implementation, config.return_dict = "eager", "eager", True
 
+    build: Any = stock_class(decoder)
     with torch.device("meta"):
-        if (size := stock_class(decoder)(config).num_parameters()) > _MOST_TINY_PARAMETERS:
+        if (size := build(config).num_parameters()) > _MOST_TINY_PARAMETERS:
             raise ValueError(f"its smallest known form has {size} parameters")
-    tiny = stock_class(decoder)(config).float().requires_grad_(False)
+    tiny = build(config).float().requires_grad_(False)
     for parameter in tiny.parameters():
         parameter.copy_(_random_like(parameter) + (parameter.ndim == 1))
     return tiny
