@@ -59,7 +59,7 @@ def test_the_report_says_what_was_left_and_why():
     assert "1 × DeepseekV3TopkRouter  stock: it can be patched" in patch_report(stock)
     model = patch(copy.deepcopy(stock))
     assert [" ".join(line.split()) for line in patch_report(model).splitlines()] == [
-        "3 × DeepseekV3Attention stock: it is no sparse attention that hmops knows",
+        "3 × DeepseekV3Attention stock: it is not a sparse attention that hmops knows",
         "2 × DeepseekV3Experts patched",
         "1 × DeepseekV3TopkRouter stock: it holds ['e_score_correction_bias', 'temperature', 'weight'], "
         "which matches no part that hmops knows",

@@ -41,7 +41,8 @@ class _Pooling(Part):
         entries = _rotate(pooled.unsqueeze(2), *self.rotary_emb(pooled, position_ids=positions, layer_type="compress"))
         if cache is not None:
             groups, tail = prepare_compression_groups(torch.cat([kv, gate], -1), documents.counts, ratio, overlap)
-            known = entries[:, : groups.shape[1], 0], self.layer_idx, documents.counts, hidden.shape[1]
+            dtype = kv[:, :1].sum().dtype  # of the entries that the stock code will add, which autocast may widen
+            known = entries[:, : groups.shape[1], 0].to(dtype), self.layer_idx, documents.counts, hidden.shape[1]
             cache.update_compressed_states(*known, group_size=ratio, name=name, tail=tail, groups=groups)
         return entries
 

@@ -26,7 +26,11 @@ class Decoder(Model):
     @deprecate_kwarg("past_key_values", "5.40.0", new_name="cache")
     def _compute(self, tally: Tally | None = None, **arguments: Any) -> Any:
         tokens = arguments.get("input_ids") if arguments.get("inputs_embeds") is None else arguments["inputs_embeds"]
-        if tokens is None or tokens.numel() == 0 or not self._starts_afresh(arguments):
+        if tokens is None or tokens.numel() == 0:
+            return super()._compute(**arguments)
+        if not self._starts_afresh(arguments):
+            if tally is not None:
+                self._give_notice("a cache is given", tally, is_packed=False)
             return super()._compute(**arguments)
 
         mask, documents = arguments.get("attention_mask"), None

@@ -1,13 +1,12 @@
 """What holds for DeepSeek-V4 alone: pickles name these classes, and `patch` gives it all of them or none."""
 
 from collections.abc import Iterator
-from typing import Any
 
 from transformers.models.deepseek_v4 import modeling_deepseek_v4 as stock
 
 from hmops.integrations.transformers._experts import Experts
 from hmops.integrations.transformers._layers import StreamLayer
-from hmops.integrations.transformers._part import contents, patched_class, stock_class
+from hmops.integrations.transformers._part import contents, part_of, patched_class, stock_class
 from hmops.integrations.transformers._routers import HashRouter, TopKRouter
 from hmops.integrations.transformers._streams import HyperConnection, HyperHead
 from hmops.integrations.transformers._survey import Survey, sentence
@@ -49,9 +48,8 @@ def refusals(survey: Survey) -> Iterator[str]:
 
 
 def _required(survey: Survey) -> Iterator[tuple[str, tuple[type, ...]]]:
-    modules: Any = survey.names.items()
-    for base, prefix in modules:
-        if isinstance(base, stock.DeepseekV4Model):
+    for base, prefix in survey.names.items():
+        if isinstance(base, stock.DeepseekV4Model) and part_of(base) is None:
             yield f"{prefix}.hc_head".lstrip("."), (stock.DeepseekV4HyperHead,)
             for index in range(len(getattr(base, "layers", ())) or 1):  # with none, the first is reported missing
                 for path, classes in _IN_A_LAYER.items():

@@ -3,6 +3,7 @@
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from transformers.utils import is_tracing
 
 _HOLES = "attention_mask has padding between real tokens, which a patched model serves only outside torch.compile"
 
@@ -24,12 +25,12 @@ class Documents:
         self.stop = self.start + self.counts[:, -1:]
 
         self.query_ends, self.first = self.stop, self.start  # `first` is where each token's document starts
-        self.is_packed = False  # as far as is known, which under torch.compile it never is
+        self.is_packed = False  # as far as is known, which in a traced call it never is
         if restarts is not None:
             restarts = restarts.to(tokens.device) & self.real & (self.index > self.start)
             self.first = self.index.where(restarts, self.start).cummax(-1).values
             self.query_ends = self.index.where(restarts, self.stop).sort().values
-            if not torch.compiler.is_compiling() and not tokens.is_meta:
+            if _has_values(restarts):
                 most = int(_every_sample(restarts.sum(-1)).max())
                 self.query_ends, self.is_packed = self.query_ends[:, : most + 1], most > 0
         self.key_ends = self.query_ends - self.start
@@ -45,13 +46,13 @@ class Documents:
 
     def has_holes(self) -> bool:
         """A compiled graph cannot choose another way, so it raises."""
-        if not self.is_padded or self.real.is_meta:
+        if not self.is_padded:
             return False
         holes = self.real & (self.index >= self.stop)
-        if torch.compiler.is_compiling():
-            torch._assert_async(~holes.any(), _HOLES)
-            return False
-        return _may_hold(holes)
+        if _has_values(holes):
+            return _may_hold(holes)
+        torch._assert_async(~holes.any(), _HOLES)
+        return False
 
     def to_front(self, keys: Tensor) -> Tensor:
         """[B, S, ...] with each row's real tokens first."""
@@ -72,7 +73,7 @@ def find_restarts(tokens: Tensor, position_ids: Tensor | None, offsets: Tensor |
         return (torch.searchsorted(offsets, places, right=True) > torch.searchsorted(offsets, places)).view(
             rows, length
         )
-    if position_ids is None:
+    if position_ids is None or position_ids.ndim > 2:  # an image's have several axes, and do not rise
         return None
     steps = position_ids - position_ids.roll(1, -1)
     return (steps != 1 if at_gaps else steps < 1).expand(rows, length)
@@ -84,4 +85,8 @@ def _every_sample(values: Tensor) -> Tensor:
 
 
 def _may_hold(condition: Tensor) -> bool:
-    return torch.compiler.is_compiling() or condition.is_meta or bool(_every_sample(condition).any())
+    return not _has_values(condition) or bool(_every_sample(condition).any())
+
+
+def _has_values(tensor: Tensor) -> bool:
+    return not (is_tracing(tensor) or tensor.is_meta)

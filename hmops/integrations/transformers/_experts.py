@@ -67,16 +67,17 @@ class Experts(Part):
     @classmethod
     def shrink(cls, stand_in: Any) -> None:
         """Square, so that the shapes suit transposed weights too."""
-        stand_in.num_experts, stand_in.hidden_dim, stand_in.intermediate_dim = 3, 8, 8
-        shape = (3, 8, 16) if stand_in.is_transposed else (3, 16, 8)
-        stand_in.gate_up_proj = nn.Parameter(torch.empty(shape, device="meta"))
-        stand_in.down_proj = nn.Parameter(torch.empty(3, 8, 8, device="meta"))
+        stand_in.hidden_dim = stand_in.intermediate_dim = 8
+        for name, shape in (("gate_up_proj", (8, 16) if stand_in.is_transposed else (16, 8)), ("down_proj", (8, 8))):
+            setattr(stand_in, name, nn.Parameter(torch.empty(len(getattr(stand_in, name)), *shape, device="meta")))
         stand_in.config._experts_implementation = "eager"
 
     @classmethod
     def rehearse(cls, module: Any, draw: Callable[..., Tensor]) -> list[Tensor]:
-        sizes = torch.logspace(-1, 1.5, 8).unsqueeze(-1)  # up to where a gate would clamp
-        return [module(draw(8, 8) * sizes, torch.randint(3, (8, 2)), draw(8, 2)) / sizes]
+        """The index after the last expert's must add nothing, where some models keep experts without weights."""
+        experts, sizes = len(module.down_proj), torch.logspace(-1, 1.5, 8).unsqueeze(-1)  # up to where gates clamp
+        indices = torch.tensor([[0, experts - 1], [experts - 1, experts]]).repeat(4, 1)
+        return [module(draw(8, 8) * sizes, indices, draw(8, 2)) / sizes]
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         if isinstance(act_fn := getattr(self, "act_fn", None), nn.Module) and has_own_hooks(act_fn):

@@ -50,7 +50,8 @@ class Model(Part):
     indexer_training: tuple[str, float] | None = None  # the stage and the weight
 
     def forward(self, **arguments: Any) -> Any:
-        is_generating = arguments.get("cache") is not None or arguments.get("past_key_values") is not None
+        has_cache = arguments.get("cache") is not None or arguments.get("past_key_values") is not None
+        is_generating = has_cache and arguments.get("labels") is None
         if self.indexer_training is None or is_generating or "tally" in arguments:
             return self._compute(**arguments)
         stage, weight = self.indexer_training

@@ -14,7 +14,10 @@ from hmops.integrations.transformers._sparse import Selection, best_entries, poo
 
 
 class Indexer(Part):
-    """DeepSeek-V3.2's, which rotates the two halves of its first channels against each other."""
+    """DeepSeek-V3.2's, which rotates the two halves of its first channels against each other.
+
+    Keys go into a cache in the stock dtype, since the stock code will add to them.
+    """
 
     holds: ClassVar = {"wq_b", "wk", "k_norm", "weights_proj"}
     rotate = staticmethod(apply_rotary_pos_emb)
@@ -29,33 +32,28 @@ class Indexer(Part):
         with torch.set_grad_enabled(torch.is_grad_enabled() and stage is not None):
             hidden = hidden.detach()
             query = self.wq_b(latent.detach()).unflatten(-1, (-1, self.head_dim))
-            key = self.k_norm(self.wk(hidden).to(self.k_norm.weight.dtype)).to(query.dtype)
             weights = self.weights_proj(hidden.to(self.weights_proj.weight.dtype)).float()
             weights = weights * (self.softmax_scale * self.n_heads**-0.5)
-            return self._select(query, key, weights, hidden, angles, cache, stage, documents)
+            return self._select(documents, hidden, query, weights, angles, cache, stage == "dense")
+
+    def _key(self, hidden: Tensor) -> Tensor:
+        return self.k_norm(self.wk(hidden))
 
     def _select(
-        self,
-        query: Tensor,
-        key: Tensor,
-        weights: Tensor,
-        hidden: Tensor,
-        angles: Any,
-        cache: Any,
-        stage: str | None,
-        documents: Documents,
+        self, documents: Documents, hidden: Tensor, query: Tensor, weights: Tensor, angles: Any, cache: Any, dense: bool
     ) -> Selection:
         start = self.head_dim - self.qk_rope_head_dim if self.rotates_last else 0
-        stop, plain = start + self.qk_rope_head_dim, (query, key.unsqueeze(2))
+        stop, plain = start + self.qk_rope_head_dim, (query, self._key(hidden).unsqueeze(2))
         turned = self.rotate(*(heads[..., start:stop] for heads in plain), *angles, unsqueeze_dim=2)
-        query, key = (
-            torch.cat([heads[..., :start], part.to(heads.dtype), heads[..., stop:]], -1)
+        rotated, key = (
+            torch.cat([heads[..., :start], part, heads[..., stop:]], -1)
             for heads, part in zip(plain, turned, strict=True)
         )
-        operands = query, documents.to_front(key), weights
+        key = documents.to_front(key)
         if cache is not None:
-            cache.update_compressed_states(operands[1][:, :, 0], self.layer_idx, documents.counts, query.shape[1])
-        slots = None if stage == "dense" else best_entries(operands, documents, self.index_topk)
+            cache.update_compressed_states(key[:, :, 0], self.layer_idx, documents.counts, query.shape[1])
+        operands = rotated.to(query.dtype), key.to(query.dtype), weights
+        slots = None if dense else best_entries(operands, documents, self.index_topk)
         return Selection(slots, slots, operands)
 
 
@@ -66,9 +64,12 @@ class InterleavedIndexer(Indexer):
 
 
 class TrailingIndexer(InterleavedIndexer):
-    """Hy4's."""
+    """Hy4's, which rotates its last channels and keeps its norm in float32."""
 
     rotates_last = True
+
+    def _key(self, hidden: Tensor) -> Tensor:
+        return self.k_norm(self.wk(hidden).to(self.k_norm.weight.dtype)).to(hidden.dtype)
 
 
 class PooledIndexer(Indexer):
@@ -77,22 +78,15 @@ class PooledIndexer(Indexer):
     holds: ClassVar = Indexer.holds | {"index_kpool_compress_ape", "index_kpool_compress_gate"}
 
     def _select(
-        self,
-        query: Tensor,
-        key: Tensor,
-        weights: Tensor,
-        hidden: Tensor,
-        angles: Any,
-        cache: Any,
-        stage: str | None,
-        documents: Documents,
+        self, documents: Documents, hidden: Tensor, query: Tensor, weights: Tensor, angles: Any, cache: Any, dense: bool
     ) -> Selection:
-        size, gate = self.index_kpool, F.linear(hidden, self.index_kpool_compress_gate)
-        pools = pool(key, gate, self.index_kpool_compress_ape, documents, overlap=False)[0].unsqueeze(2)
+        size, key, gate = self.index_kpool, self._key(hidden), F.linear(hidden, self.index_kpool_compress_gate)
+        pools = pool(key, gate, self.index_kpool_compress_ape, documents, overlap=False)[0]
         if cache is not None:
             groups, tail = prepare_compression_groups(torch.cat([key, gate], -1), documents.counts, size)
-            known = pools[:, : groups.shape[1], 0], self.layer_idx, documents.counts, query.shape[1]
+            known = pools[:, : groups.shape[1]], self.layer_idx, documents.counts, query.shape[1]
             cache.update_compressed_states(*known, group_size=size, tail=tail, groups=groups)
+        pools = pools.unsqueeze(2).to(query.dtype)
 
         # For the loss every token takes its pool's key, which gives the gradient of the divergence between pools.
         places = documents.positions
@@ -102,7 +96,7 @@ class PooledIndexer(Indexer):
 
         members = torch.arange(size, device=query.device)
         unpooled = ((places + 1) // size * size)[..., None, None]  # the first token of the pool that is still open
-        if stage == "dense":
+        if dense:
             tokens = documents.index[:, None, None].int()
             return Selection(None, tokens.where(tokens < unpooled, -1), operands)
         best = best_entries((query, pools, weights), documents, self.index_topk // size, size)

@@ -46,7 +46,8 @@ def patch(
 
     for module in model.modules():
         vars(module).pop("indexer_training", None)
-        set_part(module, parts.get(module, Model if module in reporters else _kept(module)))
+        part = None if parts.get(module) is Model else parts.get(module)  # which an earlier call may have needed
+        set_part(module, part or (Model if module in reporters else None))
     for reporter in reporters:
         vars(reporter)["indexer_training"] = indexer_loss, weight
     return model
@@ -65,11 +66,6 @@ def patch_report(model: nn.Module) -> str:
     """A table of the model's routers, experts, hyper-connections and attention: which are patched, and why not."""
     _check_model("patch_report", model)
     return _table(Survey(model))
-
-
-def _kept(module: nn.Module) -> Any:
-    """A part that an earlier call gave it, unless that was only to report the indexer loss."""
-    return None if part_of(module) is Model else part_of(module)
 
 
 def _check_model(caller: str, model: Any) -> None:

@@ -56,13 +56,15 @@ class Survey:
     def __init__(self, model: nn.Module) -> None:
         self.model = model
         self.names = {module: name for name, module in model.named_modules()}
-        self.verdicts: dict[nn.Module, Verdict] = {}
+        self.verdicts: dict[nn.Module, Verdict] = {m: part for m in self.names if (part := part_of(m))}
         self._trials: dict[Any, str | None] = {}
         for module in self.names:
+            if module in self.verdicts:
+                continue
             if parts := _parts_for(module, _ALONE):
-                self.verdicts[module] = part_of(module) or self._alone(module, parts)
+                self.verdicts[module] = self._alone(module, parts)
             elif _parts_for(module, _IN_ATTENTION):
-                self.verdicts.setdefault(module, "is no sparse attention that hmops knows")
+                self.verdicts[module] = "is not a sparse attention that hmops knows"
             elif isinstance(module, PreTrainedModel) and isinstance(getattr(module, "layers", None), nn.ModuleList):
                 self._decoder(module)
 
@@ -86,9 +88,6 @@ class Survey:
         trial, layers = DecoderTrial(decoder), list(decoder.layers)
         streams = self._stream_layers(layers)
         members = self._attention_members(decoder)
-        if isinstance(decoder, Decoder):
-            self.verdicts |= {module: part for module in (decoder, *layers, *members) if (part := part_of(module))}
-            return
         # Attention is all or nothing, since every layer is given the same stand-in for the mask.
         outcome = self._attention(decoder, members, streams, trial) if members else {}
         if streams and (isinstance(outcome, str) or not outcome) and (reason := trial(streams)):
