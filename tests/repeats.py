@@ -16,6 +16,9 @@ _ANYWHERE = [
     r"test_a_jvp_survives_compilation\[cpu-",  # its run on the reference stays
     rf"kernels/cpu/.*::test_threads\[(?!.*\b{current_isa()}\b)",  # every instruction set shares the threading
     r"test_built_in_ops_pass\[(?!mhc_pre)",  # test_properties puts every op through the same checks
+    # Each whole model is still compiled in one layout, and every model still runs in one process.
+    r"test_one_graph_takes_every_length\[(deepseek_v4-packed|deepseek_v32-padded)|test_compiled_with_checkpoints",
+    r"test_patched.py::test_(matches_stock|trains_its_indexers)\[(?!deepseek_v4|deepseek_v32)",
 ]
 _ON_AN_INTERPRETER = [
     # Only these transforms, and the kernels' own tests of vmap, hand a kernel anything new.

@@ -170,6 +170,25 @@ def test_what_the_ops_cannot_serve_runs_the_stock_code(kind, changes, inputs, re
         patch(patched, indexer_loss="sparse")(**inputs)
 
 
+def test_the_indexer_loss_refuses_a_filled_cache():
+    model, inputs = patch(pair("deepseek_v32")[1], indexer_loss="sparse"), batch()
+    with pytest.raises(ValueError, match="because a cache is given"):
+        model(**inputs, cache=model(**inputs).cache)
+
+
+@pytest.mark.parametrize("kind", SPARSE)
+def test_under_autocast_the_cache_has_the_stock_dtypes(kind):
+    inputs = batch()
+
+    def dtypes(model):
+        with torch.autocast("cpu"):
+            layers = model(**inputs).cache.layers
+        return [states.dtype for layer in layers for states in getattr(layer, "compressed_states", {}).values()]
+
+    stock, patched = pair(kind)
+    assert dtypes(patched) == dtypes(stock) != []
+
+
 def test_hooks_inside_the_attention_see_the_stock_values():
     inputs, seen = padded(), []
     for model in pair("deepseek_v4"):

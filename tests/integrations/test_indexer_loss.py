@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.testing import assert_close
 from torch.utils._pytree import tree_map
 from transformers.models.deepseek_v4 import modeling_deepseek_v4 as v4
@@ -106,6 +107,13 @@ def test_it_survives_checkpointing(kind, reentrant):
     expected = gradients(model, **inputs)
     model.gradient_checkpointing_enable({"use_reentrant": reentrant})
     assert_close(gradients(model, **inputs), expected)
+
+
+def test_the_stage_changes_inside_checkpoint_wrappers():
+    model, inputs = learner("deepseek_v4", "dense"), padded() | {"use_cache": False}
+    model.model.layers = torch.nn.ModuleList(map(checkpoint_wrapper, model.model.layers))
+    actual, expected = (gradients(m, **inputs) for m in (patch(model, indexer_loss="sparse"), learner("deepseek_v4")))
+    assert_close(list(actual.values()), list(expected.values()))
 
 
 def test_accumulation_does_not_change_its_weight():
