@@ -149,8 +149,9 @@ def test_the_warm_up_leaves_generation_sparse():
 
 @pytest.mark.parametrize("undo", [patch, unpatch])
 def test_it_can_be_turned_off(undo):
-    model = undo(learner("deepseek_v4"))
-    assert "indexer_loss" not in model(**batch())
+    model = learner("deepseek_v4")
+    model.forward = model.forward  # as accelerate keeps it, under mixed precision
+    assert "indexer_loss" not in undo(model)(**batch())
     assert type(model) is v4.DeepseekV4ForCausalLM
 
 

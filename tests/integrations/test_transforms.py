@@ -63,6 +63,13 @@ def test_a_hessian_vector_product(kind):
     assert_close(actual, dict(torch.autograd.grad(along, parameters, materialize_grads=True)), rtol=1e-3, atol=1e-4)
 
 
+def shallow(kind):
+    """Tracing takes seconds for each layer."""
+    if kind == "deepseek_v4":
+        return pair(kind, num_hidden_layers=1, layer_types=("compressed_sparse_attention",), mlp_layer_types=("moe",))
+    return pair(kind, num_hidden_layers=1, first_k_dense_replace=0)
+
+
 def compiled(model, graphs):
     def backend(graph, inputs):
         graphs.append(graph)
@@ -75,7 +82,7 @@ def compiled(model, graphs):
 @pytest.mark.parametrize("layout", ["padded", "packed"])
 @both_models
 def test_one_graph_takes_every_length(kind, layout):
-    model, graphs = patch(pair(kind)[1], indexer_loss="sparse"), []
+    model, graphs = patch(shallow(kind)[1], indexer_loss="sparse"), []
     fast = compiled(model, graphs)
     for length in (13, 22, 40):
         inputs = padded(length, [(2, length), (0, length - 4)])
@@ -87,7 +94,7 @@ def test_one_graph_takes_every_length(kind, layout):
 
 
 def test_compiled_with_checkpoints():
-    model, inputs = patch(pair("deepseek_v32")[1], indexer_loss="dense"), padded() | {"use_cache": False}
+    model, inputs = patch(shallow("deepseek_v32")[1], indexer_loss="dense"), padded() | {"use_cache": False}
     expected = gradients(model, **inputs)
     model.gradient_checkpointing_enable({"use_reentrant": False})
     model.compile(fullgraph=True, backend="aot_eager")
@@ -95,7 +102,7 @@ def test_compiled_with_checkpoints():
 
 
 def test_compiled_with_a_balancer():
-    (stock, model), inputs = pair("deepseek_v32"), padded()
+    (stock, model), inputs = shallow("deepseek_v32"), padded()
     balancer = LoadBalancer(model)
     fast = compiled(model, [])
     fast(**inputs)

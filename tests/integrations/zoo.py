@@ -80,7 +80,7 @@ def build(kind, **changes):
 def _pair(kind, changes):
     with torch.random.fork_rng():
         torch.manual_seed(0)
-        stock = build(kind, **dict(changes))
+        stock = build(kind, **{name: list(value) if isinstance(value, tuple) else value for name, value in changes})
     return stock, patch(copy.deepcopy(stock))
 
 

@@ -74,16 +74,18 @@ def patched_class(part: type[Part], stock: type[nn.Module]) -> type[nn.Module]:
     members: dict[str, Any] = {"__module__": part.__module__, "_part": part}
     if issubclass(stock, PreTrainedModel):
         # transformers looks a model's features up by its module, and its inputs by the signature of its forward.
-        members |= {"__module__": stock.__module__, "forward": _by_keyword(part.forward, stock.forward)}
+        members |= {"__module__": stock.__module__, "forward": _by_keyword(part, stock.forward)}
     return _classes.setdefault((part, stock), type(stock.__name__, (part, stock), members))
 
 
-def _by_keyword(ours: Callable[..., Any], stock: Callable[..., Any]) -> Callable[..., Any]:
+def _by_keyword(part: type[Part], stock: Callable[..., Any]) -> Callable[..., Any]:
     names = tuple(inspect.signature(stock).parameters)[1:]
 
     @functools.wraps(stock)
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        return ours(self, **dict(zip(names[: len(args)], args, strict=True)), **kwargs)
+        if not isinstance(self, part):  # accelerate's wrapper keeps calling this after `unpatch`
+            return stock(self, *args, **kwargs)
+        return part.forward(self, **dict(zip(names[: len(args)], args, strict=True)), **kwargs)
 
     return forward
 

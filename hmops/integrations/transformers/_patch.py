@@ -37,7 +37,9 @@ def patch(
     weight = as_number("patch: indexer_loss_weight", indexer_loss_weight, 0)
     _check_model("patch", model)
     survey = Survey(model)
-    parts = {module: verdict for module, verdict in survey.verdicts.items() if not isinstance(verdict, str)}
+    parts = {
+        module: part for module, part in survey.verdicts.items() if not isinstance(part, str) and part is not Model
+    }
     if refusal := next(refusals(survey), None):
         _refuse(refusal)
     if not parts:
@@ -46,8 +48,7 @@ def patch(
 
     for module in model.modules():
         vars(module).pop("indexer_training", None)
-        part = None if parts.get(module) is Model else parts.get(module)  # which an earlier call may have needed
-        set_part(module, part or (Model if module in reporters else None))
+        set_part(module, parts.get(module, Model if module in reporters else None))
     for reporter in reporters:
         vars(reporter)["indexer_training"] = indexer_loss, weight
     return model

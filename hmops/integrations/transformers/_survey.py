@@ -48,7 +48,7 @@ def has_known_modules(model: nn.Module) -> bool:
     return any(isinstance(module, Part) or type(module).__name__.endswith(endings) for module in model.modules())
 
 
-def is_an_indexer(part: Any) -> bool:
+def is_an_indexer(part: Verdict | None) -> bool:
     return part in _IN_ATTENTION["Indexer"]
 
 
@@ -86,33 +86,19 @@ class Survey:
 
     def _decoder(self, decoder: Any) -> None:
         trial, layers = DecoderTrial(decoder), list(decoder.layers)
-        streams = self._stream_layers(layers)
-        members = self._attention_members(decoder)
-        # Attention is all or nothing, since every layer is given the same stand-in for the mask.
-        outcome = self._attention(decoder, members, streams, trial) if members else {}
-        if streams and (isinstance(outcome, str) or not outcome) and (reason := trial(streams)):
+        plan = _stream_layers(layers)
+        if plan and (reason := trial(plan)):
             self.verdicts |= dict.fromkeys(layers, reason)
-            streams = {}
-            outcome = self._attention(decoder, members, {}, trial) if members else {}
-        if isinstance(outcome, str):
-            self.verdicts |= dict.fromkeys(members, outcome)
-        plan = streams if isinstance(outcome, str) else streams | outcome
+            plan = {}
+        # Attention is all or nothing, since every layer is given the same stand-in for the mask.
+        if members := _attention_members(decoder):
+            if isinstance(outcome := self._attention(decoder, members, plan, trial), str):
+                self.verdicts |= dict.fromkeys(members, outcome)
+            else:
+                plan = outcome
         for module in (decoder, *layers, *members):
             if part := plan.get(stock_class(module)):
                 self.verdicts[module] = self._unfit(module, [part]) or part
-
-    def _stream_layers(self, layers: list[Any]) -> Plan:
-        for part in _STREAM_LAYERS:
-            if layers and all(part.fits(layer) and hasattr(layer.attn_hc, "hc_sinkhorn_iters") for layer in layers):
-                return {stock_class(layer): part for layer in layers}
-        return {}
-
-    def _attention_members(self, decoder: Any) -> list[nn.Module]:
-        """The attention modules with their compressors and indexers, or none if the attention is dense."""
-        layers = attending_layers(decoder) if getattr(decoder.config, "layer_types", None) else []
-        members = [module for layer in layers for module in layer.modules() if _parts_for(module, _IN_ATTENTION)]
-        is_sparse = any(CompressedAttention.fits(module) or "indexer" in contents(module) for module in members)
-        return members if is_sparse else []
 
     def _attention(self, decoder: Any, members: list[nn.Module], streams: Plan, trial: DecoderTrial) -> Plan | str:
         choices: dict[type[nn.Module], list[type[Part]]] = {}
@@ -149,6 +135,21 @@ class Survey:
         path = self.names[module].split(".")
         owners = (self.model.get_submodule(".".join(path[:depth])) for depth in range(len(path) + 1))
         return any(isinstance(owner, FSDPModule) for owner in owners)
+
+
+def _stream_layers(layers: list[Any]) -> Plan:
+    for part in _STREAM_LAYERS:
+        if layers and all(part.fits(layer) and hasattr(layer.attn_hc, "hc_sinkhorn_iters") for layer in layers):
+            return {stock_class(layer): part for layer in layers}
+    return {}
+
+
+def _attention_members(decoder: Any) -> list[nn.Module]:
+    """The attention modules with their compressors and indexers, or none if the attention is dense."""
+    layers = attending_layers(decoder) if getattr(decoder.config, "layer_types", None) else []
+    members = [module for layer in layers for module in layer.modules() if _parts_for(module, _IN_ATTENTION)]
+    is_sparse = any(CompressedAttention.fits(module) or "indexer" in contents(module) for module in members)
+    return members if is_sparse else []
 
 
 def sentence(name: str, reason: str) -> str:

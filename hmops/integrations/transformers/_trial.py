@@ -59,7 +59,8 @@ def _observe(rehearse: Callable[[Callable[..., Tensor]], list[Tensor]]) -> list[
 
     torch.default_generator.manual_seed(1)
     outputs = rehearse(draw)
-    return [*outputs, *torch.autograd.grad([output.sin().sum() for output in outputs], inputs)]
+    total = torch.stack([output.sin().sum() for output in outputs]).sum()
+    return [*outputs, *torch.autograd.grad(total, inputs)]
 
 
 def _verdict(actual: list[Tensor], expected: list[Tensor]) -> str | None:
