@@ -90,9 +90,9 @@ def test_a_part_with_another_formula_is_left(owner, name, change, left, monkeypa
 
 @pytest.mark.parametrize("kind", SPARSE)
 def test_the_released_sizes_pass_on_the_meta_device(kind):
-    config = AutoConfig.for_model(kind)
+    config, model_class = AutoConfig.for_model(kind), type(pair(kind)[0])
     with torch.device("meta"):
-        model = patch(type(pair(kind)[0])(config), indexer_loss="sparse")
+        model = patch(model_class(config), indexer_loss="sparse")
     left = [line.split()[2] for line in patch_report(model).splitlines() if not line.endswith("  patched")]
     assert left == ["Glm5NextVisionAttention", "Glm5NextTextLinearAttention", "Glm5NextTextHyperHead"] * (
         kind == "glm5_next"
