@@ -4,6 +4,7 @@
 export. A single-level Function at the Autograd key is what torch's own ops have, and behaves as they do.
 """
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -27,6 +28,10 @@ class Options(NamedTuple):
 
     def bind(self, op: Callable[..., Any], *args: Any) -> Any:
         return op(*args, backend=self.backend, batch_dims=self.batch_dims)
+
+    def bind_op(self, op: Any, *args: Any) -> Any:
+        """The `bind` that rules ask for. It gives an op's residuals too."""
+        return self.bind(op.primitive, *args)
 
 
 class Derivatives(Protocol):
@@ -89,11 +94,11 @@ def autograd_kernel(name: str, run: Callable[..., Any], derivatives: Derivatives
             needed = ctx.needs_input_grad[1:]
             saved = derivatives.save(args, outputs, needed) if grad_on and any(needed) else ()
         ctx.differentiable = derivatives.is_differentiable(outputs)
-        constants = [out for out, varies in zip(outputs, ctx.differentiable, strict=True) if not varies]
-        ctx.mark_non_differentiable(*[out for out in constants if out is not None])
+        pairs = zip(outputs, ctx.differentiable, strict=True)
+        ctx.mark_non_differentiable(*[out for out, varies in pairs if not varies and out is not None])
         ctx.set_materialize_grads(False)
         ctx.backward_layout = _save(saved, ctx.save_for_backward)
-        ctx.forward_layout = _save((*args, *constants), ctx.save_for_forward)
+        ctx.forward_layout = _save((*args, *outputs), ctx.save_for_forward)
         return outputs
 
     def backward(ctx: Any, *cotangents: Tensor | None) -> Tensors:
@@ -107,14 +112,16 @@ def autograd_kernel(name: str, run: Callable[..., Any], derivatives: Derivatives
 
     def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> Tensors:
         saved = _with_tensors(ctx.forward_layout, ctx.saved_tensors)
-        args, constants = saved[: len(tangents)], iter(saved[len(tangents) :])
-        outputs = [None if varies else next(constants) for varies in ctx.differentiable]
+        args, outputs = saved[: len(tangents)], saved[len(tangents) :]
         if not any(ctx.differentiable):
             return (None,) * len(outputs)
         # The saved inputs still carry their tangents. With forward mode off, jvp(jvp) would be silently zero.
         with internals.set_forward_ad_enabled(True):
             results = derivatives.jvp(args, outputs, tangents, ctx.options)
-        return tuple(result if varies else None for result, varies in zip(results, ctx.differentiable, strict=True))
+        return tuple(
+            (torch.zeros_like(out) if result is None else result) if varies else None
+            for result, out, varies in itertools.zip_longest(results, outputs, ctx.differentiable)
+        )
 
     rules: Any = forward, backward, jvp, internals.compiled_autograd_key
     methods = {rule.__name__: staticmethod(rule) for rule in rules}

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from hmops.core import backends
-from hmops.core.backends import AUTO, REFERENCE
+from hmops.core.backends import AUTO, REFERENCE, RULE
 from hmops.kernels.interface import Kernel, Spec
 
 if TYPE_CHECKING:
@@ -68,7 +68,7 @@ def choose(
     if any(isinstance(spec, Spec) and 0 in spec.shape for spec in specs.values()):
         names = [REFERENCE]  # there is no work to launch, so no kernel has to cope with empty operands
     elif forced != AUTO:
-        names = [forced]
+        names = [forced, REFERENCE] if primitive.is_tangent else [forced]  # a rule's ops stay on the forced backend
     else:
         names = [*(name for name in primitive.kernels if name not in (REFERENCE, *built_in)), *built_in, REFERENCE]
 
@@ -87,7 +87,9 @@ def choose(
         if isinstance(answer, Kernel) and name in built_in and name not in primitive.kernels:
             answer = cheaper_later(answer, names[position + 1 : -1]) or answer
         if isinstance(answer, Kernel):
-            return Choice(primitive.qualname, name, declined), answer
+            return Choice(
+                primitive.qualname, RULE if primitive.is_tangent and name == REFERENCE else name, declined
+            ), answer
         declined[name] = answer
     return Choice(primitive.qualname, None, declined), None
 

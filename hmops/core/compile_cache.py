@@ -1,6 +1,6 @@
 """Keeping torch.compile's disk cache from handing back a graph that no longer holds.
 
-Its key is made of the traced code, which names an op but knows nothing of its rules. Each function here is called
+Its key is made of the traced code, which names an op but knows nothing of its rules. The key is changed
 while code is being traced, which is before torch.compile looks in its cache.
 """
 
@@ -31,6 +31,11 @@ def key_by_op(qualname: str, outputs: object, is_built_in: bool) -> None:
         _add_to_key(_library_digest())
     else:
         _add_to_key(f"{qualname} {outputs}" if disable_autograd_cache() else _THIS_PROCESS)
+
+
+def key_by_presence(qualname: str) -> None:
+    """From now on graphs call this primitive, where they had its rule built in. The next traced op applies it."""
+    _parts.add(qualname)
 
 
 def key_by_rank() -> None:

@@ -6,18 +6,17 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import torch
-
-from hmops.core.autograd import autograd_kernel
 from hmops.core.backward import backward_of
 from hmops.core.derivatives import FromBackwardPrimitive, FromOtherOps, FromReference
+from hmops.core.explicit import BySymmetry, WithJvp, of_derivative
 from hmops.core.facts import Facts, parse_axes
 from hmops.core.lazy import when_imported
 from hmops.core.op import Op
 from hmops.core.passthrough import define_passthrough
 from hmops.core.primitive import Primitive, Specs, registry
-from hmops.core.registration import Entry
+from hmops.core.registration import Entry, entries, is_taken
 from hmops.core.signature import Parameter, Rule, as_tuple, parameters_of
+from hmops.core.tangents import hvp_of, jvp_of
 from hmops.kernels.interface import Spec
 
 Function = Callable[..., Any]
@@ -25,7 +24,6 @@ Function = Callable[..., Any]
 _RESERVED = {"backend", "batch_dims", "bind", "needs", "out", "wanted"}
 
 _defined: dict[str, Op] = {}
-_entries: dict[str, Entry] = {}
 
 when_imported("torch.utils.flop_counter", lambda: importlib.import_module("hmops.core.flops"))  # it imports triton
 
@@ -47,6 +45,7 @@ def define_op(
     host_inputs: Sequence[str] = (),
     check_values: Callable[..., None] | None = None,
     jvp: Function | None = None,
+    hvp: Function | None = None,
     saved_for: Mapping[str, Sequence[str]] | None = None,
     axes: Mapping[str, str] | None = None,
     tokens: str = "",
@@ -92,8 +91,11 @@ def define_op(
         host_inputs: Integer tensors that may be on another device than the rest.
         check_values: Raises ValueError for bad values. It runs when `host_inputs` are on the CPU, or
             HMOPS_CHECK_VALUES=1.
-        jvp: For an op whose derivatives are other ops. Both rules then call `bind(op, *args)` and must broadcast;
-            `jvp` takes tangents `d_<input>`, and `vjp` may ask for `needs`, the names of the inputs to serve.
+        jvp: A tangent for each output, from the tangents `d_<input>`; by default `forward` is differentiated. It may
+            call ops by `bind(op, *args)`, and this op's backward by `vjp(**changed)`. If the VJP rule too asks for
+            `bind`, or for `needs`, the names of the inputs to serve, there is no backward primitive.
+        hvp: The tangents of the gradients, from the cotangents and the tangents `t_<name>` of what `vjp` reads; then
+            a result for each float output that `vjp` reads. With `jvp`, it gives every Hessian-vector product.
         saved_for: `{input: inputs}` saves the first only if one of the others needs a gradient. Else `vjp` gets zeros.
         axes: `{"tensor tensor": "axis axis"}` names each tensor's axes, after any row axes. `_` is an unnamed one.
         tokens: The axes that count tokens, by which diagnostics number rows.
@@ -123,6 +125,10 @@ def define_op(
             raise TypeError(f"{name}: {option} is the string {value!r}, expected a list of names")
     if jvp and not vjp:
         raise ValueError(f"{name}: jvp needs a vjp too")
+    seeded = inspect.signature(vjp).parameters if vjp else {}
+    binds = jvp and any(p.name in ("bind", "needs") or p.kind is p.VAR_KEYWORD for p in seeded.values())
+    if hvp and (not jvp or binds):
+        raise ValueError(f"{name}: hvp needs a jvp too, and a vjp that binds no op")
     if strays := set(detached) - set(outputs):
         raise ValueError(f"{name}: {strays.pop()} is in detached, but the op has no such output")
     declared = inspect.signature(forward).parameters
@@ -133,8 +139,10 @@ def define_op(
     readers = [reader for group in saved_for.values() for reader in group]
     inputs = [*differentiable, *rows, *host_inputs, *constants, *saved_for, *readers]
     _check_names(name, parameters, [*results, *passthrough], inputs)
-    if passthrough and (len(passthrough) > 1 or not vjp or jvp or not set(passthrough.values()) <= set(differentiable)):
-        raise ValueError(f"{name}: passthrough takes one differentiable input, of an op with a vjp and no jvp")
+    if passthrough and (
+        len(passthrough) > 1 or not vjp or binds or not set(passthrough.values()) <= set(differentiable)
+    ):
+        raise ValueError(f"{name}: passthrough takes one differentiable input, of an op with a vjp that binds no op")
 
     splits = {"independent": independent, "gathered": gathered} | ({} if callable(summed) else {"summed": summed})
     named_axes = parse_axes(name, axes or {}, tokens=tokens, **splits)
@@ -156,7 +164,6 @@ def define_op(
         example,
     )
     shape_rule = Rule(name, shapes, names)
-    seeded = inspect.signature(vjp).parameters if vjp else {}
     varying = [output for output in outputs if f"d_{output}" in seeded and output not in detached]
 
     def output_specs(specs: dict[str, Any]) -> Specs:
@@ -194,13 +201,17 @@ def define_op(
     )
     common: Any = primitive, differentiable, varying, broadcasts, pinned, saved_for
     derivatives = FromReference(*common)
-    if vjp and jvp:
+    if vjp and jvp and binds:
         vjp_rule = Rule(name, vjp, [*names, *(f"d_{output}" for output in outputs), "needs", "bind"])
         jvp_rule = Rule(name, jvp, [*names, *(f"d_{source}" for source in differentiable), "bind"])
         derivatives = FromOtherOps(*common, vjp_rule=vjp_rule, jvp_rule=jvp_rule)
     elif vjp:
-        primitive.backward = backward_of(primitive, vjp, (*detached, *residuals), passthrough, vjp_flops, vjp_stages)
-        derivatives = FromBackwardPrimitive(*common, backward=primitive.backward)
+        hidden = *detached, *residuals
+        backward = primitive.backward = backward_of(primitive, vjp, hidden, passthrough, vjp_flops, vjp_stages)
+        # In double backward, the JVP rule has only what the backward has saved.
+        primitive.jvp = jvp and jvp_of(primitive, jvp, outputs, hidden, backward.unsaved if hvp else frozenset())
+        primitive.hvp = hvp and hvp_of(primitive, hvp, varying, hidden)
+        derivatives = (WithJvp if jvp else FromBackwardPrimitive)(*common, backward=backward)
     defaults = {key: p.default for key, p in declared.items() if key in names and p.default is not p.empty}
     return _install(primitive, derivatives, len(outputs), defaults, next(iter(passthrough.values()), None))
 
@@ -226,9 +237,16 @@ def define_accumulating_op(
         stages=stages,
         adds=term,
     )
-    _entries[name] = Entry(name)
-    _entries[name].register(primitive, ())
+    entries[name] = Entry(name)
+    entries[name].register(primitive, ())
     return _defined.setdefault(name, Op(primitive, None, 0, {}, None))
+
+
+def open_to_kernels(*ops: Op) -> None:
+    """Make primitives of these ops' `jvp` and `hvp` rules, for kernels that the built-in backends list."""
+    for op in ops:
+        op._open_to_kernels("jvp")
+        op._open_to_kernels("hvp")
 
 
 def ops_with_examples() -> list[Op]:
@@ -240,28 +258,19 @@ def _install(
 ) -> Op:
     """A faulty definition has been refused by now, so it cannot cost the op that it would replace."""
     name, backward = primitive.qualname, primitive.backward
-    own = [op.name() for op in _entries[name].ops] if name in _entries else []
+    own = [op.name() for op in entries[name].ops] if name in entries else []
     for qualname in filter(None, (name, backward.qualname if backward else None, source and f"{name}_passthrough")):
-        namespace, _, short = qualname.partition("::")
-        if qualname not in own and (qualname in registry or hasattr(getattr(torch.ops, namespace), short)):
+        if qualname not in own and is_taken(qualname):
             raise ValueError(f"define_op: {name} needs the name {qualname}, which another op has")
-    if name in _entries:
-        _entries.pop(name).remove()
-    entry = _entries[name] = Entry(name)
-
-    def register(primitive: Primitive, returns: Sequence[str], derivatives: FromReference) -> None:
-        entry.register(primitive, returns)
-        kernel = autograd_kernel(primitive.name, primitive.op.redispatch, derivatives)
-        entry.library.impl(primitive.op, kernel, "Autograd", with_keyset=True)
-
+    if name in entries:
+        entries.pop(name).remove()
+    entry = entries[name] = Entry(name)
     if backward is not None:
-        sources = [*backward.cotangents, *derivatives.outputs, *(set(primitive.differentiable) - backward.unsaved)]
-        # An unwanted gradient is None under a plain Tensor, as in torch's own backward ops. With `Tensor?` there
-        # would be no fallback for autograd's `is_grads_batched`.
-        gradients = ["Tensor"] * len(backward.outputs)
-        register(backward, gradients, FromReference(backward, sources, backward.outputs, derivatives.broadcasts))
+        fields = of_derivative(derivatives, backward)
+        second = BySymmetry(**fields, forward=derivatives) if primitive.hvp else FromReference(**fields)  # type: ignore[arg-type]
+        entry.register_derivative(backward, second)
     returns = ["Tensor"] * output_count + ["Tensor?"] * (len(primitive.outputs) - output_count)
-    register(primitive, returns, derivatives)
+    entry.register(primitive, returns, derivatives)
     fused = None
     if source is not None:
         fused = define_passthrough(entry, primitive, source, returns, derivatives), primitive.names.index(source)

@@ -10,14 +10,14 @@ from torch.autograd.forward_ad import unpack_dual
 
 from hmops.core.autograd import Options, Tensors
 from hmops.core.checks import check_dtype, check_shape
-from hmops.core.primitive import Primitive, is_float, registry, spec_of, zeros_like_spec
+from hmops.core.primitive import Primitive, is_float, spec_of, zeros_like_spec
 from hmops.core.signature import Rule, as_tuple
 from hmops.core.tracing import autocast_neutralised, run_reference
 
 
 @dataclass
 class FromReference:
-    """Differentiates the plain-torch reference: forward mode, and every order after the first."""
+    """Differentiates the plain-torch reference: for all that no explicit rule gives."""
 
     primitive: Primitive
     inputs: Collection[str]  # the differentiable ones
@@ -54,8 +54,8 @@ class FromReference:
         gradients: dict[int, Tensor] = {}
 
         def reference(primals: dict[int, Tensor]) -> dict[int, Any]:
-            outputs = self._run([primals.get(i, arg) for i, arg in enumerate(saved)], {}, options)
-            return {i: outputs[i] for i in seeds}
+            outputs = self.run([primals.get(i, arg) for i, arg in enumerate(saved)], {}, options)
+            return {i: torch.zeros_like(seed) if outputs[i] is None else outputs[i] for i, seed in seeds.items()}
 
         if varied:
             _, pull_back, *_ = torch.func.vjp(reference, {i: saved[i] for i in varied})
@@ -66,12 +66,12 @@ class FromReference:
     def jvp(self, args: Sequence[Any], outputs: Tensors, tangents: Tensors, options: Options) -> Tensors:
         named = zip(self.primitive.outputs, outputs, strict=True)
         pinned = {name: output for name, output in named if name in self.pinned and output is not None}
-        return [None if dual is None else _tangent_of(dual) for dual in self._run(args, pinned, options)]
+        return [None if dual is None else _tangent_of(dual) for dual in self.run(args, pinned, options)]
 
-    def _run(self, args: Sequence[Any], pinned: dict[str, Tensor], options: Options) -> Tensors:
+    def run(self, args: Sequence[Any], pinned: dict[str, Tensor], options: Options) -> Tensors:
         pairs = zip(self.primitive.names, args, strict=True)
         args = [arg.detach() if is_float(arg) and name not in self.inputs else arg for name, arg in pairs]
-        return run_reference(self.primitive, args, options.batch_dims, self.broadcasts, pinned)
+        return run_reference(self.primitive, args, options.batch_dims, self.broadcasts, pinned, options.backend)
 
 
 def _zeros_laid_out_like(tensor: Tensor) -> Tensor:
@@ -81,10 +81,20 @@ def _zeros_laid_out_like(tensor: Tensor) -> Tensor:
     return tensor.new_zeros(line).expand(tensor.shape)
 
 
-def _tangent_of(dual: Tensor) -> Tensor:
-    primal, tangent = unpack_dual(dual, level=0)
+def primals_and_tangents(names: Sequence[str], args: Sequence[Any], tangents: Tensors, prefix: str) -> dict[str, Any]:
+    """By name. torch lets a tangent have another dtype than its primal, and a rule should not have to."""
+    values = {}
+    for name, arg, tangent in zip(names, args, tangents, strict=True):
+        values[name] = unpack_dual(arg, level=0).primal if is_float(arg) else arg
+        if tangent is not None:
+            values[prefix + name] = tangent.to(arg.dtype)
+    return values
+
+
+def _tangent_of(dual: Tensor) -> Tensor | None:
+    tangent = unpack_dual(dual, level=0).tangent
     # A copy, because the reference may hand back an input's own tangent, or one tangent for two outputs.
-    return torch.zeros_like(primal) if tangent is None else tangent.clone(memory_format=torch.contiguous_format)
+    return None if tangent is None else tangent.clone(memory_format=torch.contiguous_format)
 
 
 @dataclass(kw_only=True)
@@ -99,7 +109,7 @@ class FromBackwardPrimitive(FromReference):
 
     @property
     def saved_names(self) -> Sequence[str]:
-        return self.backward.names[len(self.backward.cotangents) : -1]
+        return self.backward.saved_names
 
     def save(self, args: Sequence[Any], outputs: Tensors, needed: Sequence[bool]) -> Sequence[Any]:
         values = self._worth_saving(args, needed) | dict(zip(self.primitive.outputs, outputs, strict=False))
@@ -112,7 +122,7 @@ class FromBackwardPrimitive(FromReference):
         names = self.primitive.names
         seeds = [seed for name, seed in zip(self.primitive.outputs, cotangents, strict=False) if name in self.outputs]
         seeds += cotangents[len(self.primitive.outputs) :]
-        seeds += [None] * (len(self.backward.cotangents) - len(seeds))
+        seeds += [None] * (len(self.backward.seeds) - len(seeds))
         wanted = [needed[names.index(name)] for name in self.inputs]
         if not any(wanted):
             return [None] * len(names)
@@ -139,10 +149,10 @@ class FromOtherOps(FromReference):
         return [*[value if name in self.vjp_rule.names else None for name, value in values.items()], *zeros]
 
     def vjp(self, saved: Sequence[Any], cotangents: Tensors, needed: Sequence[bool], options: Options) -> Tensors:
-        if registry.get(self.primitive.qualname) is not self.primitive:  # `bind` would call the new op
+        if not self.primitive.is_registered:  # `bind` would call the new op
             raise RuntimeError(f"{self.primitive.qualname} has been defined again since this forward ran")
         names = self.primitive.names
-        values = self._values(saved[: len(names)], options)
+        values = dict(zip(names, saved, strict=False), bind=options.bind_op)
         for name, seed, zeros in zip(self.saved_names[len(names) :], cotangents, saved[len(names) :], strict=True):
             if seed is not None and name[2:] in self.outputs:
                 check_shape(f"{self.primitive.name}: {name}", seed, *zeros.shape)
@@ -153,13 +163,5 @@ class FromOtherOps(FromReference):
         return [gradients.get(name) for name in names]
 
     def jvp(self, args: Sequence[Any], outputs: Tensors, tangents: Tensors, options: Options) -> Tensors:
-        values = self._values([unpack_dual(arg, level=0).primal if is_float(arg) else arg for arg in args], options)
-        for name, tangent in zip(self.primitive.names, tangents, strict=True):
-            values[f"d_{name}"] = tangent if tangent is None else tangent.to(values[name].dtype)
-        return as_tuple(self.jvp_rule(values))
-
-    def _values(self, args: Sequence[Any], options: Options) -> dict[str, Any]:
-        def bind(op: Any, *operands: Any) -> Any:
-            return options.bind(op.primitive, *operands)
-
-        return dict(zip(self.primitive.names, args, strict=True), bind=bind)
+        values = dict.fromkeys(f"d_{name}" for name in self.inputs) | {"bind": options.bind_op}
+        return as_tuple(self.jvp_rule(values | primals_and_tangents(self.primitive.names, args, tangents, "d_")))

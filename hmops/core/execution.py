@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from hmops.core import observers
-from hmops.core.backends import AUTO, REFERENCE, BackendError
+from hmops.core.backends import AUTO, REFERENCE, RULE, BackendError
 from hmops.core.choice import choose, warn_of_fallback, warn_once
 from hmops.core.primitive import Primitive, unwrap, zeros_like_spec
 from hmops.core.signature import Rule
@@ -57,17 +57,17 @@ class Plan:
         outputs = primitive.infer(specs)
         row_axes = primitive.row_axes(specs)
         flat = primitive.flat_specs(specs, row_axes)
-        self.primitive, self.failed = primitive, failed
+        self.primitive, self.forced, self.failed = primitive, backend, failed
         self.wanted = primitive.flat_outputs(outputs, row_axes)
         choice, kernel = choose(primitive, backend, {**flat, "wanted": self.wanted}, batch_dims > 0, failed)
         if choice.backend is None or kernel is None:
             raise BackendError(f"{primitive.name}: the forced backend {backend!r} {choice.declined[backend]}")
         warn_of_fallback(choice, primitive.facts.part_of)
         self.backend = choice.backend
-        if self.backend == REFERENCE and primitive.gives_zeros(specs, outputs):
+        if self.backend in (REFERENCE, RULE) and primitive.gives_zeros(specs, outputs):
             kernel = Kernel(_fill_with_zeros)
         self.kernel = primitive.rule(kernel.run)
-        if ignored := set(primitive.cotangents) - set(self.kernel.names):
+        if ignored := set(primitive.seeds) - set(self.kernel.names):
             raise TypeError(f"{primitive.name}: the {self.backend} kernel does not take {', '.join(sorted(ignored))}")
         self.fills_out = "out" in self.kernel.names
         self.batch = tuple(args[primitive.names.index(primitive.anchor)].shape[:batch_dims])
@@ -76,7 +76,7 @@ class Plan:
         self.merges = kernel.takes_samples and batch_dims > 1 and self.backend != "cpu"
         seen = (math.prod(self.batch),) if self.merges else self.batch[-1:]
         self.samples = seen if kernel.takes_samples else ()  # the axis that the kernel sees, if any
-        self.zeros = list(primitive.flat_specs(primitive.zero_cotangents(self.kernel, specs), row_axes).items())
+        self.zeros = list(primitive.flat_specs(primitive.zero_seeds(self.kernel, specs), row_axes).items())
         self.reshapes = [
             (name, _reshaper(specs[name].shape, flat[name].shape, self.samples))
             for name in primitive.row_inputs
@@ -138,7 +138,7 @@ class Plan:
             values[name] = reshape(values[name])
         for name, spec in self.zeros:
             values[name] = zeros_like_spec(spec, values[primitive.anchor], self.samples)
-        values["wanted"] = self.wanted
+        values["wanted"], values["backend"] = self.wanted, self.forced
         if self.check and self.samples:
             self._check_samples(self.check, values)
         elif self.check:

@@ -14,10 +14,12 @@ from hmops.core.torch_internals import OpOverload, TorchDispatchMode
 
 @dataclass(frozen=True)
 class Explanation:
-    """A `Choice` for each primitive that a call binds, and for each of their backward primitives."""
+    """A `Choice` for each primitive that a call binds, and for each of their derivatives."""
 
     forward: tuple[Choice, ...]
     backward: tuple[Choice, ...]
+    jvp: tuple[Choice, ...] = ()
+    hvp: tuple[Choice, ...] = ()
 
     @property
     def backend(self) -> str | None:
@@ -25,23 +27,22 @@ class Explanation:
         return self.forward[0].backend
 
     def __str__(self) -> str:
-        return "\n".join(map(str, (*self.forward, *self.backward)))
+        return "\n".join(map(str, (*self.forward, *self.backward, *self.jvp, *self.hvp)))
 
 
 def explain(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
     """Tell which backend would run `op(*args, **kwargs)`, and why each of the others would not."""
     with torch.no_grad(), _DryRun() as dry_run:
         op(*args, **kwargs)
-    if not dry_run.forward:
+    if not dry_run.choices["forward"]:
         raise ValueError(f"explain: {getattr(op, '__name__', op)} calls no op made with define_op")
-    return Explanation(tuple(dry_run.forward), tuple(dry_run.backward))
+    return Explanation(*map(tuple, dry_run.choices.values()))
 
 
 class _DryRun(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
-        self.forward: list[Choice] = []
-        self.backward: list[Choice] = []
+        self.choices: dict[str, list[Choice]] = {"forward": [], "backward": [], "jvp": [], "hvp": []}
 
     def __torch_dispatch__(
         self, func: OpOverload, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
@@ -53,22 +54,29 @@ class _DryRun(TorchDispatchMode):
         forced, batch_dims = kwargs.get("backend", backends.AUTO), kwargs.get("batch_dims", 0)
         specs = primitive.specs(args, batch_dims)
         outputs = primitive.infer(specs)
-        self.forward.append(_full_choice(primitive, forced, specs, batch_dims))
+        self.choices["forward"].append(_full_choice(primitive, forced, specs, batch_dims))
         anchor = args[primitive.names.index(primitive.anchor)]
-        if backward := primitive.backward:
-            backward_specs = _backward_specs(primitive, backward, specs, outputs)
-            self.backward.append(_full_choice(backward, forced, backward_specs, batch_dims))
+        for kind in ("backward", "jvp", "hvp") if primitive.differentiable else ():
+            derivative = getattr(primitive, kind)
+            if derivative and derivative.is_registered:
+                arguments = _derivative_specs(primitive, derivative, specs, outputs)
+                self.choices[kind].append(_full_choice(derivative, forced, arguments, batch_dims))
+            elif kind != "backward":  # an op without a backward primitive has rules for every order
+                source = backends.RULE if derivative or not primitive.backward else backends.REFERENCE
+                self.choices[kind].append(Choice(f"{primitive.qualname}_{kind}", source))
         return unwrap([spec and zeros_like_spec(spec, anchor, anchor.shape[:batch_dims]) for spec in outputs])
 
 
-def _backward_specs(forward: Primitive, backward: Primitive, specs: dict[str, Any], outputs: Specs) -> dict[str, Any]:
-    assert backward.cotangent_specs is not None
-    results = (*backward.cotangent_specs(specs), *outputs)
+def _derivative_specs(
+    forward: Primitive, derivative: Primitive, specs: dict[str, Any], outputs: Specs
+) -> dict[str, Any]:
+    assert derivative.seed_specs is not None
+    results = (*derivative.seed_specs(specs), *outputs)
     device = specs[forward.anchor].device
     placed = [spec and spec._replace(device=device) for spec in results]
-    known = specs | dict(zip((*backward.cotangents, *forward.outputs), placed, strict=True))
-    known["wanted"] = [True] * len(backward.outputs)
-    return {name: known[name] for name in backward.names}
+    known = specs | dict(zip((*derivative.seeds, *forward.outputs), placed, strict=True))
+    known["wanted"] = [True] * len(derivative.outputs)
+    return {name: known[name] for name in derivative.names}
 
 
 def _full_choice(primitive: Primitive, forced: str, specs: dict[str, Any], batch_dims: int) -> Choice:
@@ -81,7 +89,7 @@ def _full_choice(primitive: Primitive, forced: str, specs: dict[str, Any], batch
     )
     declined = dict(choice.declined)
     for name in dict.fromkeys((*backends.BUILT_IN, *primitive.kernels)):
-        if name != choice.backend and name not in declined:
+        if name not in (choice.backend, *declined) and not (primitive.is_tangent and name == backends.REFERENCE):
             answer = offer(primitive, name, flat)
             declined[name] = answer if isinstance(answer, str) else passed_over
     return replace(choice, declined=declined)

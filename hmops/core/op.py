@@ -9,10 +9,14 @@ from torch import Tensor
 from hmops.core import backends
 from hmops.core.autograd import Options
 from hmops.core.checks import check_convertible
+from hmops.core.compile_cache import key_by_presence
 from hmops.core.derivatives import FromReference
 from hmops.core.execution import forget_plans
+from hmops.core.explicit import of_derivative
 from hmops.core.primitive import Primitive
+from hmops.core.registration import entries, forget_compiled_code, is_taken
 from hmops.core.saved import Saved
+from hmops.core.signature import as_tuple
 from hmops.core.torch_internals import OpOverload
 from hmops.kernels.interface import Kernel
 
@@ -97,6 +101,29 @@ class Op:
         )
         return tuple([gradients[self._names.index(name)] for name in self._forward.differentiable])
 
+    def jvp(self, args: Sequence[Any], tangents: Sequence[Tensor | None]) -> tuple[Any, Any]:
+        """The op's outputs and their tangents, of which an integer output's is None.
+
+        `tangents` has an entry for each differentiable input, as `bwd`'s result has. None stands for zeros.
+        """
+        varied = self._forward.differentiable
+        if not isinstance(args, (tuple, list)) or not isinstance(tangents, (tuple, list)):
+            raise TypeError(f"{self.__name__}.jvp: expected a tuple of arguments and a tuple of tangents")
+        if len(tangents) != len(varied) or all(tangent is None for tangent in tangents):
+            raise ValueError(f"{self.__name__}.jvp: expected a tangent or None for each of {varied}, not all None")
+        given = self._positional(tuple(args), {})
+        moved = {self._names.index(name): t for name, t in zip(varied, tangents, strict=True) if t is not None}
+
+        def call(*primals: Tensor) -> tuple[list[Tensor], tuple[Tensor, ...]]:
+            changed = dict(zip(moved, primals, strict=True))
+            outputs = as_tuple(self(*[changed.get(i, arg) for i, arg in enumerate(given)]))
+            return [output for output in outputs if output.is_floating_point()], outputs
+
+        primals = tuple([given[i].contiguous() for i in moved])  # torch gives an expanded tensor no tangent
+        _, pushed, outputs = torch.func.jvp(call, primals, tuple(moved.values()), has_aux=True)  # type: ignore[misc]
+        results = tuple([pushed.pop(0) if output.is_floating_point() else None for output in outputs])
+        return (outputs, results) if len(outputs) > 1 else (outputs[0], results[0])
+
     def _example(self, draw: Any, tokens: int) -> dict[str, Any]:
         assert self._forward.facts.example is not None
         return dict(
@@ -154,6 +181,31 @@ class Op:
             raise TypeError(f"{self.__name__} has no backward primitive")
         return _registrar(self._forward.backward, backend, device, declines)
 
+    def register_jvp_kernel(
+        self, backend: str, *, device: str | None = None, declines: Declines | None = None
+    ) -> Callable[[Function], Function]:
+        """Decorate a kernel for the `jvp` rule. It takes every tangent, and may also ask for residuals."""
+        return _registrar(self._open_to_kernels("jvp"), backend, device, declines)
+
+    def register_hvp_kernel(
+        self, backend: str, *, device: str | None = None, declines: Declines | None = None
+    ) -> Callable[[Function], Function]:
+        """Decorate a kernel for the `hvp` rule, likewise. Of the cotangents' tangents it takes those of the rule."""
+        return _registrar(self._open_to_kernels("hvp"), backend, device, declines)
+
+    def _open_to_kernels(self, kind: str) -> Primitive:
+        """Make the `jvp` or `hvp` rule an opaque primitive. Autograd then saves only its arguments."""
+        tangent: Primitive | None = getattr(self._forward, kind)
+        if tangent is None or self._derivatives is None:
+            raise TypeError(f"{self.__name__} has no {kind} rule beside a backward primitive")
+        if not tangent.is_registered:
+            if is_taken(tangent.qualname):
+                raise ValueError(f"{self.__name__} needs the name {tangent.qualname}, which another op has")
+            derivatives = FromReference(**of_derivative(self._derivatives, tangent))
+            entries[self._forward.qualname].register_derivative(tangent, derivatives)
+            key_by_presence(tangent.qualname)
+        return tangent
+
 
 def _registrar(
     primitive: Primitive, backend: str, device: str | None, declines: Declines | None
@@ -166,6 +218,8 @@ def _registrar(
         primitive.kernels[backend] = Kernel(kernel, declines), device or {"cpu": "cpu", "cann": "npu"}.get(backend)
         backends.known_names.add(backend)
         forget_plans()
+        if primitive.is_tangent:
+            forget_compiled_code()
         return kernel
 
     return register

@@ -49,9 +49,12 @@ class Primitive:
     # What a primitive without outputs adds into its first argument: this one's result for the others.
     adds: "Primitive | None" = None
     backward: "Primitive | None" = None
-    # A backward primitive's cotangents, each with the Spec of the zeros that stand in when it is None.
-    cotangents: tuple[str, ...] = ()
-    cotangent_specs: Callable[[dict[str, Any]], Specs] | None = None
+    jvp: "Primitive | None" = None
+    hvp: "Primitive | None" = None
+    kind: str = "forward"  # or which of those three it is
+    # A derivative's cotangents and tangents: what each belongs to, and the zeros that stand in when it is None.
+    seeds: dict[str, str] = field(default_factory=dict)
+    seed_specs: Callable[[dict[str, Any]], Specs] | None = None
     # Inputs that arrive as zeros of the right shape, because the forward did not keep them.
     unsaved: frozenset[str] = frozenset()
     kernels: dict[str, tuple[Kernel, str | None]] = field(default_factory=dict)
@@ -68,7 +71,24 @@ class Primitive:
     def is_built_in(self) -> bool:
         return self.qualname.startswith("hmops::")
 
+    @property
+    def is_tangent(self) -> bool:
+        return self.kind in ("jvp", "hvp")
+
+    @property
+    def is_registered(self) -> bool:
+        return registry.get(self.qualname) is self
+
+    @property
+    def saved_names(self) -> tuple[str, ...]:
+        """A derivative's arguments from the forward: some of its outputs, and its own arguments."""
+        return self.names[len(self.seeds) : -1]
+
     def _rule(self, function: Callable[..., Any]) -> Rule:
+        if self.is_tangent and function is self.reference:  # it hands the whole call on to other primitives
+            rule = Rule(self.name, function, [*self.names, "backend"])
+            rule.takes_none = frozenset(self.seeds)
+            return rule
         return Rule(self.name, function, [*(name for name in self.names if name not in self.unsaved), "wanted", "out"])
 
     def specs(self, args: Sequence[Any], batch_dims: int) -> dict[str, Any]:
@@ -103,9 +123,8 @@ class Primitive:
         try:
             rule(values)
         except ValueError as error:
-            raise ValueError(
-                f"{self.name.removesuffix('_backward') if self.cotangents else self.name}: {error}"
-            ) from None
+            name = self.name.removesuffix(f"_{self.kind}") if self.seeds else self.name
+            raise ValueError(f"{name}: {error}") from None
 
     def row_axes(self, specs: dict[str, Any]) -> int | None:
         return specs[self.anchor].ndim - self.row_ndim if self.row_inputs else None
@@ -135,19 +154,19 @@ class Primitive:
 
     def gives_zeros(self, specs: dict[str, Any], outputs: Specs) -> bool:
         """Whether each output is empty or an empty sum, as with no tokens. The reference would still do its loops."""
-        if self.cotangent_specs is not None:
-            return all(spec is None or 0 in spec.shape for spec in self.cotangent_specs(specs))
+        if self.seed_specs is not None:
+            return all(spec is None or 0 in spec.shape for spec in self.seed_specs(specs))
         return bool(outputs and all(spec is None or 0 in spec.shape for spec in outputs)) or any(
             spec is not None and (position := self.facts.position(name, axis)) and spec.shape[position] == 0
             for axis in self.facts.summed_axes(specs)
             for name, spec in specs.items()
         )
 
-    def zero_cotangents(self, rule: Rule, specs: dict[str, Any]) -> dict[str, Spec]:
-        """The absent cotangents that `rule` has not declared optional."""
-        if self.cotangent_specs is None:
+    def zero_seeds(self, rule: Rule, specs: dict[str, Any]) -> dict[str, Spec]:
+        """The absent seeds that `rule` has not declared optional."""
+        if self.seed_specs is None:
             return {}
-        pairs = zip(self.cotangents, self.cotangent_specs(specs), strict=True)
+        pairs = zip(self.seeds, self.seed_specs(specs), strict=True)
         return {name: spec for name, spec in pairs if spec and specs[name] is None and name not in rule.takes_none}
 
     def conform(self, results: Any, expected: Specs, like: Tensor, source: str) -> list[Tensor | None]:
@@ -159,7 +178,7 @@ class Primitive:
         for name, result, spec in zip(self.outputs, results, expected, strict=True):
             if spec is None:
                 conformed.append(None)
-            elif result is None and self.cotangents:
+            elif result is None and self.seeds:
                 conformed.append(like.new_zeros(spec.shape, dtype=spec.dtype))
             elif (
                 result is None

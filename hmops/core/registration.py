@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch.library import Library
 
+from hmops.core.autograd import Derivatives, autograd_kernel
 from hmops.core.batching import vmap_kernel
 from hmops.core.execution import executor, forget_plans
 from hmops.core.primitive import Primitive, registry
@@ -14,6 +15,7 @@ from hmops.core.torch_internals import OpOverload, destroy, hidden_from_dynamo
 
 Extension = Callable[[Primitive, Library], None]
 
+entries: dict[str, "Entry"] = {}  # nothing else may hold one: a library that is freed late unlists its successor's ops
 _extensions: list[Extension] = []
 _libraries: dict[Primitive, Library] = {}
 
@@ -32,25 +34,42 @@ class Entry:
         self.ops.append(getattr(getattr(torch.ops, namespace), name).default)
         return self.ops[-1]
 
-    def register(self, primitive: Primitive, returns: Sequence[str]) -> None:
-        """Everything but derivatives."""
+    def register(self, primitive: Primitive, returns: Sequence[str], derivatives: Derivatives | None = None) -> None:
         op = primitive.op = self.declare(primitive.qualname, primitive.parameters, returns)
         self.library.impl(op, hidden_from_dynamo(executor(primitive)), "CompositeExplicitAutograd")
         torch.library.register_fake(op, primitive.fake, lib=self.library)
         if primitive.outputs:
             self.library.impl(op, vmap_kernel(primitive, op), "FuncTorchBatched")
+        if derivatives is not None:
+            kernel = autograd_kernel(primitive.name, op.redispatch, derivatives)
+            self.library.impl(op, kernel, "Autograd", with_keyset=True)
         self.primitives.append(primitive)
         registry[primitive.qualname], _libraries[primitive] = primitive, self.library
         for extend in _extensions:
             extend(primitive, self.library)
+
+    def register_derivative(self, primitive: Primitive, derivatives: Derivatives) -> None:
+        # An unwanted result is None under a plain Tensor, as in torch's own backward ops. With `Tensor?` there would
+        # be no fallback for autograd's `is_grads_batched`.
+        self.register(primitive, ["Tensor"] * len(primitive.outputs), derivatives)
 
     def remove(self) -> None:
         for primitive in self.primitives:
             del registry[primitive.qualname], _libraries[primitive]
         destroy(self.library, self.ops)
         forget_plans()
-        if "torch._dynamo" in sys.modules:  # compiled code finds an op by name, but has the old rules built in
-            torch.compiler.reset()
+        forget_compiled_code()
+
+
+def forget_compiled_code() -> None:
+    """It finds an op by name, but has the old rules built in."""
+    if "torch._dynamo" in sys.modules:
+        torch.compiler.reset()
+
+
+def is_taken(qualname: str) -> bool:
+    namespace, _, name = qualname.partition("::")
+    return qualname in registry or hasattr(getattr(torch.ops, namespace), name)
 
 
 def for_every_primitive(extend: Extension) -> None:

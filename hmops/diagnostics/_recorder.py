@@ -235,7 +235,7 @@ def _rank() -> int:
 
 def _direction(primitive: Primitive) -> str:
     """A backward may be made of forward primitives, which only their time of calling gives away."""
-    return "backward" if primitive.cotangents or _AUTOGRAD.is_bw else "forward"
+    return "backward" if primitive.kind in ("backward", "hvp") or _AUTOGRAD.is_bw else "forward"
 
 
 def _matches(primitive: Primitive, pattern: str) -> bool:

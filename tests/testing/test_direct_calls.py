@@ -5,6 +5,7 @@ import functools
 import pytest
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 import hmops
 from hmops.core import observers
@@ -17,16 +18,24 @@ each_primitive = pytest.mark.parametrize("name", PRIMITIVES)
 on_each_backend = pytest.mark.parametrize("backend", ["reference", "cpu"])
 
 
+def op_of(name):
+    return name.removesuffix(f"_{registry[f'hmops::{name}'].kind}")
+
+
 @functools.cache
 def valid_calls():
-    """The arguments by name of each primitive's first call in the catalogue, forward and backward."""
+    """The arguments by name of each primitive's first call in the catalogue, forward, backward and tangents."""
     calls = []
     with hmops.backend("reference"), observers.observe(calls.append):
         for record in RECORDS:
             call = FlatCall(record.call, record.args(), None)
             leaves = call.leaves(call.tensors)
             outputs = call(*leaves)
-            gradients(outputs, leaves, normal_cotangents(outputs))
+            seeds = normal_cotangents(outputs)
+            gradients(outputs, leaves, seeds)
+            with forward_ad.dual_level():
+                duals = [forward_ad.make_dual(leaf, leaf.detach()) if leaf.requires_grad else leaf for leaf in leaves]
+                gradients(call(*duals), duals, seeds)
         torch.ops.hmops.grouped_matmul_accumulate_(
             torch.zeros(2, 3, 4), torch.ones(3, 7), torch.ones(7, 4), torch.tensor([2, 6]), 0
         )
@@ -59,7 +68,7 @@ def is_refused(name, backend, **changes):
     try:
         run(name, backend, **changes)
     except (ValueError, TypeError) as error:
-        return str(error).startswith(name.removesuffix("_backward"))
+        return str(error).startswith(op_of(name))
     return False
 
 
@@ -90,7 +99,7 @@ def test_batch_axes_that_are_not_there_are_refused(name, batch_dims):
     assert is_refused(name, "auto", batch_dims=batch_dims)
 
 
-@pytest.mark.parametrize("name", [name for name in PRIMITIVES if name.endswith("_backward")])
+@pytest.mark.parametrize("name", [name for name in PRIMITIVES if name != op_of(name)])
 def test_a_wrong_list_of_wanted_gradients_is_refused(name):
     assert is_refused(name, "auto", wanted=[])
     assert is_refused(name, "auto", wanted=[True] * 9)
@@ -117,7 +126,7 @@ ADDRESSES = [
     for key, tensor in tensors_of(name)
     for primitive in [registry[f"hmops::{name}"]]
     if key in primitive.host_inputs
-    or (not tensor.is_floating_point() and key in registry[f"hmops::{name.removesuffix('_backward')}"].outputs)
+    or (not tensor.is_floating_point() and key in registry[f"hmops::{op_of(name)}"].outputs)
 ]
 
 

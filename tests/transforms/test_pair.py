@@ -53,8 +53,7 @@ def by_autograd(op, *args):
 
 
 def test_every_primitive_is_public_under_its_name():
-    backwards = {primitive.backward for primitive in registry.values()}
-    names = [p.name for p in registry.values() if p.is_built_in and p not in backwards]
+    names = [p.name for p in registry.values() if p.is_built_in and p.kind == "forward"]
     assert sorted(names) == hmops.primitives.__all__
     for name in names:
         assert getattr(hmops.primitives, name).primitive is getattr(torch.ops.hmops, name).default

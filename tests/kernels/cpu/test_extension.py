@@ -35,8 +35,9 @@ def reloading(monkeypatch):
 
 
 def test_every_primitive_has_a_kernel():
-    names = {primitive.name for key, primitive in hmops.core.primitive.registry.items() if key.startswith("hmops::")}
-    assert set(cpu.kernels()) == names
+    """A tangent may run on its rule."""
+    built_in = [primitive for primitive in hmops.core.primitive.registry.values() if primitive.is_built_in]
+    assert {p.name for p in built_in if not p.is_tangent} <= set(cpu.kernels()) <= {p.name for p in built_in}
 
 
 def test_the_widest_instruction_set_is_the_default(reloading):

@@ -54,8 +54,9 @@ def test_no_token_count_compiles_a_new_kernel(record, chip):
 
 
 def test_every_primitive_has_a_kernel():
-    primitives = hmops.core.primitive.registry.items()
-    assert set(backend.kernels()) == {primitive.name for name, primitive in primitives if name.startswith("hmops::")}
+    """A tangent may run on its rule."""
+    built_in = [primitive for primitive in hmops.core.primitive.registry.values() if primitive.is_built_in]
+    assert {p.name for p in built_in if not p.is_tangent} <= set(backend.kernels()) <= {p.name for p in built_in}
 
 
 def run_unchecked(on, name, outputs, **call):
