@@ -1,8 +1,8 @@
-"""Each backend's kernels against the float64 reference, forward and backward."""
+"""Each backend's kernels against the float64 reference, forward, backward and tangents."""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -10,11 +10,13 @@ import torch.utils.deterministic
 from torch import Tensor
 
 from hmops.core import observers
-from hmops.core.backends import AUTO, BUILT_IN, REFERENCE, BackendError, backend, known_names
+from hmops.core.backends import AUTO, BUILT_IN, REFERENCE, BackendError, backend, forced, known_names
 from hmops.core.noise import NOISY_RUNS, NoisyArithmetic, Precision
+from hmops.core.primitive import Primitive
 from hmops.testing._deviation import Deviation, deviation, magnitude, same_bits, slack
-from hmops.testing._flat import FlatCall, Tensors, gradients, in_float64, named_tensors, normal_cotangents
+from hmops.testing._flat import FlatCall, Tensors, gradients, in_float64, named_tensors, normal_cotangents, random_like
 from hmops.testing._poison import poisoned_memory
+from hmops.testing._tangents import tangent_calls
 
 Cotangents = Callable[[Tensors], Sequence[Tensor | None]]
 
@@ -61,6 +63,7 @@ def check_backends(
 ) -> list[Comparison]:
     """Assert that `op(*args, **kwargs)` and its gradients agree with the float64 reference on every backend.
 
+    So must the JVP and HVP kernels of the ops that it calls.
     A backend named in `backends` must serve the call. The rest is as in `compare_backends`, whose result it returns.
     """
     comparisons = compare_backends(op, args, kwargs, backends=backends, cotangents=cotangents, rounds_once=rounds_once)
@@ -124,14 +127,14 @@ class Trial:
         self.kernels_run: set[tuple[str, str]] = set()
 
     def compare(self, name: str) -> Comparison:
-        forced = backend(name)
+        block = backend(name)
         calls: list[observers.Call] = []
         forward_calls: list[observers.Call] = []
         outputs: Tensors = ()
         grads: Tensors = ()
         declined = None
         try:
-            with forced, poisoned_memory(self.call.tensors), torch.enable_grad(), observers.observe(calls.append):
+            with block, poisoned_memory(self.call.tensors), torch.enable_grad(), observers.observe(calls.append):
                 try:
                     leaves = self.call.leaves(self.call.tensors)
                     outputs = self.call(*leaves)
@@ -148,11 +151,32 @@ class Trial:
             if outputs and self._is_exact(forward_calls) and not self._is_exact(calls):
                 # A backward that reads a rounded output does not excuse the forward.
                 deviations = (*self._measure(outputs, (), True), *deviations[len(outputs) :])
+            draw = functools.partial(random_like, generator=torch.Generator().manual_seed(2))
+            for call in forward_calls:
+                for tangent, args in tangent_calls(call, name, draw):
+                    deviations += self._compare_tangent(name, tangent, args, call.batch_dims)
         except Exception as error:
             return Comparison(name, exception=error)
         if declined is None and not (calls and outputs):
             raise ValueError(f"{self.call.name} returns no result of an op made with define_op")
         return Comparison(name, deviations, declined)
+
+    def _compare_tangent(
+        self, name: str, tangent: Primitive, args: list[Any], batch_dims: int
+    ) -> tuple[Deviation, ...]:
+        """The kernel is called directly, so the function under test needs no forward mode of its own."""
+        call = FlatCall(lambda *args: tangent.op(*args, backend=forced.name, batch_dims=batch_dims), args, None)
+        call.varied = []
+        trial = Trial(call, lambda outputs: [None] * len(outputs), self.rounds_once)
+        comparison = trial.compare(name)
+        if comparison.exception is not None:
+            raise comparison.exception
+        self.kernels_run |= trial.kernels_run
+        results = [result for result, is_wanted in zip(tangent.outputs, args[-1], strict=True) if is_wanted]
+        return tuple(
+            replace(found, name=f"{result} of {tangent.name}", is_gradient=tangent.kind == "hvp")
+            for result, found in zip(results, comparison.deviations, strict=True)
+        )
 
     def _is_exact(self, calls: Sequence[observers.Call]) -> bool:
         """Whether these calls are held to a single rounding."""

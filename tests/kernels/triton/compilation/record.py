@@ -8,9 +8,11 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from hmops.core.execution import Plan
+from hmops.core.observers import Call
 from hmops.core.primitive import registry, unwrap
 from hmops.kernels import triton as backend
 from hmops.kernels.triton import chips, launch
+from hmops.testing._tangents import tangent_calls
 
 _POINTERS = {
     torch.bfloat16: "*bf16",
@@ -25,10 +27,17 @@ _POINTERS = {
 class _RunKernels(TorchDispatchMode):
     """Meta tensors would otherwise stop at the shape rules."""
 
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         if op.name() not in registry:
             return op(*args, **(kwargs or {}))
-        return unwrap(Plan(registry[op.name()], args, "triton", (kwargs or {}).get("batch_dims", 0)).run(args))
+        primitive, batch_dims = registry[op.name()], (kwargs or {}).get("batch_dims", 0)
+        outputs = Plan(primitive, args, "triton", batch_dims).run(args)
+        self.calls.append(Call(primitive, "triton", args, outputs, batch_dims))
+        return unwrap(outputs)
 
 
 class Submission(NamedTuple):
@@ -63,7 +72,7 @@ def describe(kernel, arguments):
 
 
 def submissions(function, args, chip):
-    """What the forward and backward of a function of meta tensors hand to triton."""
+    """What the forward, backward and tangents of a function of meta tensors hand to triton."""
     found = []
 
     def submit(kernel, grid, device, arguments):
@@ -74,10 +83,13 @@ def submissions(function, args, chip):
         mock.patch.object(chips, "chip_of", return_value=chip),
         mock.patch.object(launch, "submit", submit),
         mock.patch.object(launch, "INTERPRETED", False),
-        _RunKernels(),
+        _RunKernels() as running,
     ):
         outputs = [output for output in function(*args) if output.requires_grad]
         torch.autograd.backward(outputs, [torch.empty_like(output) for output in outputs])
+        for call in list(running.calls):
+            for tangent, operands in tangent_calls(call, "triton", torch.empty_like):
+                tangent.op(*operands, batch_dims=call.batch_dims)
     return found
 
 

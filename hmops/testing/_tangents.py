@@ -1,0 +1,31 @@
+"""Calls of the JVP and HVP kernels that go with a forward call."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch import Tensor
+
+from hmops.core import observers
+from hmops.core.backends import RULE
+from hmops.core.execution import Plan
+from hmops.core.primitive import Primitive, is_float
+
+
+def tangent_calls(
+    call: observers.Call, backend: str, draw: Callable[[Tensor], Tensor]
+) -> Iterator[tuple[Primitive, list[Any]]]:
+    """Each that `backend` has a kernel for, with its arguments. The inputs that require grad get drawn tangents."""
+    forward = call.primitive
+    values: dict[str, Any] = dict(zip((*forward.names, *forward.outputs), (*call.args, *call.outputs), strict=True))
+    moved = {name for name in forward.differentiable if values[name] is not None and values[name].requires_grad}
+    if not moved or forward.backward is None:
+        return
+    moved |= {name for name in forward.outputs if f"d_{name}" in forward.backward.seeds}
+    values = {name: value.detach() if is_float(value) else value for name, value in values.items()}
+    for tangent in (forward.jvp, forward.hvp):
+        if tangent is not None and tangent.is_registered:
+            seeds = [draw(values[like]) if like in moved else None for like in tangent.seeds.values()]
+            wanted = [name.removeprefix("t_").removeprefix("d_") in moved - tangent.unsaved for name in tangent.outputs]
+            args = [*seeds, *(values[name] for name in tangent.saved_names), wanted]
+            if Plan(tangent, args, backend, call.batch_dims).backend != RULE:
+                yield tangent, args
