@@ -176,6 +176,61 @@ def mega_gate_route_vjp(
     return logits_vjp(d_weights, d_kept, indices, kept, routed_scaling_factor, scoring_func, normalize, experts)
 
 
+def _pushed(t_kept: Tensor, kept: Tensor, indices: Tensor, scoring_func: str) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """s and u, each with its tangent. Every scoring function has a symmetric Jacobian."""
+    s = scores_of(kept, scoring_func)
+    t_s = scores_vjp(t_kept, kept, s, scoring_func)
+    u, t_u = (row.gather(-1, indices) if scoring_func == "softmax" else row for row in (s, t_s))
+    return s, t_s, u, t_u
+
+
+def _normalized(u: Tensor, t_u: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """u / d and its tangent, d, and d's tangent over d."""
+    d = u.sum(-1, keepdim=True) + EPSILON
+    share, growth = u / d, t_u.sum(-1, keepdim=True) / d
+    return share, t_u / d - share * growth, d, growth
+
+
+def mega_gate_route_jvp(
+    d_logits: Tensor, indices: Tensor, kept: Tensor, routed_scaling_factor: float, scoring_func: str, normalize: bool
+) -> tuple[Tensor, None, Tensor]:
+    t_kept = wide(d_logits if scoring_func == "softmax" else d_logits.gather(-1, indices))
+    _, _, u, t_u = _pushed(t_kept, kept, indices, scoring_func)
+    return routed_scaling_factor * (_normalized(u, t_u)[1] if normalize else t_u), None, t_kept
+
+
+def mega_gate_route_hvp(
+    t_kept: Tensor,
+    d_weights: Tensor,
+    indices: Tensor,
+    kept: Tensor,
+    routed_scaling_factor: float,
+    scoring_func: str,
+    normalize: bool,
+) -> tuple[None, Tensor]:
+    """All of the curvature lies in `kept`, which is linear in the logits."""
+    s, t_s, u, t_u = _pushed(t_kept, kept, indices, scoring_func)
+    d_u = routed_scaling_factor * d_weights
+    t_d_u = torch.zeros_like(d_u)
+    if normalize:
+        share, t_share, d, growth = _normalized(u, t_u)
+        d_u, t_mean = (d_u - (d_u * share).sum(-1, keepdim=True)) / d, (d_u * t_share).sum(-1, keepdim=True)
+        t_d_u = -t_mean / d - d_u * growth
+    if scoring_func == "softmax":
+        d_s, t_d_s = (torch.zeros_like(s).scatter_add(-1, indices, slots) for slots in (d_u, t_d_u))
+        turned = t_s * (d_s - (d_s * s).sum(-1, keepdim=True)) - s * (d_s * t_s).sum(-1, keepdim=True)
+        return None, scores_vjp(t_d_s, kept, s, scoring_func) + turned
+    return None, scores_vjp(t_d_u + d_u * t_kept * _bend(kept, s, scoring_func), kept, s, scoring_func)
+
+
+def _bend(z: Tensor, s: Tensor, scoring_func: str) -> Tensor:
+    """An elementwise score's second derivative over its first."""
+    if scoring_func == "sigmoid":
+        return (-z).sigmoid() - s
+    in_tail = z < _TAIL
+    return ((-z).sigmoid() - z.sigmoid() / (2 * s.masked_fill(in_tail, 1).square())).masked_fill(in_tail, 0.5)
+
+
 def _project(hidden_states: Tensor, weight: Tensor) -> Tensor:
     hidden = wide(hidden_states)
     return stage("Project", hidden @ weight.to(hidden.dtype).mT)

@@ -55,6 +55,13 @@ def _halves(x: Tensor, limit: float | None) -> tuple[Tensor, Tensor]:
     return (gate, up) if limit is None else (gate.clamp(max=limit), up.clamp(-limit, limit))
 
 
+def _unless_clamped(d_gate: Tensor, d_up: Tensor, x: Tensor, limit: float | None) -> tuple[Tensor, Tensor]:
+    if limit is None:
+        return d_gate, d_up
+    gate, up = _halves(x, None)
+    return d_gate.masked_fill(gate > limit, 0), d_up.masked_fill(up.abs() > limit, 0)
+
+
 def swiglu(x: Tensor, limit: float | None) -> Tensor:
     gate, up = _halves(x, limit)
     return stage("Mul", stage("Silu", F.silu(gate)) * up)
@@ -64,7 +71,12 @@ def swiglu_vjp(d_y: Tensor, x: Tensor, limit: float | None) -> Tensor:
     gate, up = _halves(x, limit)
     d_gate = stage("GateGrad", wide(d_y) * up * gate.sigmoid() * (1 + gate * (-gate).sigmoid()))
     d_up = stage("UpGrad", wide(d_y) * F.silu(gate))
-    if limit is not None:
-        raw_gate, raw_up = _halves(x, None)
-        d_gate, d_up = d_gate.masked_fill(raw_gate > limit, 0), d_up.masked_fill(raw_up.abs() > limit, 0)
-    return stage("Concat", torch.cat([d_gate, d_up], -1))
+    return stage("Concat", torch.cat(_unless_clamped(d_gate, d_up, x, limit), -1))
+
+
+def swiglu_hvp(t_x: Tensor, d_y: Tensor, x: Tensor, limit: float | None) -> Tensor:
+    (gate, up), (t_gate, t_up) = _halves(x, limit), _unless_clamped(*_halves(t_x, None), x, limit)
+    rising, falling = gate.sigmoid(), (-gate).sigmoid()
+    slope = wide(d_y) * rising * (1 + gate * falling)
+    bend = wide(d_y) * rising * falling * (2 + gate * (falling - rising))
+    return torch.cat(_unless_clamped(slope * t_up + bend * up * t_gate, slope * t_gate, x, limit), -1)

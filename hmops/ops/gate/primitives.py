@@ -1,6 +1,7 @@
 """The gate's primitives: routing alone, and routing after a projection."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from hmops.core.choice import warn_once
 from hmops.core.define import define_op
 from hmops.kernels.interface import Spec
 from hmops.ops.gate_plan import ROUTE, ROUTE_GRAD
+from hmops.ops.product_rule import product_terms, total
 from hmops.reference import gate as reference
 from hmops.reference.precision import wide, wide_dtype
 
@@ -106,6 +108,29 @@ def _open_scores(num_groups: int, top_k_groups: int, group_top_k: int, **call: A
     return torch.full_like(scores, -torch.inf).scatter(-1, experts, scores.gather(-1, experts)).masked_fill(is_tie, 0)
 
 
+def _gate_jvp(
+    bind: Callable[..., Any],
+    d_hidden_states: Tensor | None,
+    d_weight: Tensor | None,
+    hidden_states: Tensor,
+    weight: Tensor,
+    **call: Any,
+) -> tuple[Tensor | None, ...]:
+    """The gate projects the tangents too. The cheapest routing goes with that, and is dropped."""
+    routing = weight.new_zeros(weight.shape[:-1]), None, None, 1, 1.0, "sigmoid", False
+    terms = product_terms(hidden_states, weight, d_hidden_states, d_weight)
+    d_logits = total(bind(gate_op, *operands, *routing)[0] for operands in terms)
+    return d_logits, *reference.mega_gate_route_jvp(d_logits, *map(call.__getitem__, _ROUTING))
+
+
+def _gate_hvp(
+    vjp: Callable[..., Any], t_hidden_states: Tensor, t_weight: Tensor, t_kept: Tensor, d_weights: Tensor, **call: Any
+) -> tuple[Tensor | None, ...]:
+    _, through_kept = reference.mega_gate_route_hvp(t_kept, d_weights, *map(call.__getitem__, _ROUTING))
+    return *vjp(hidden_states=t_hidden_states, weight=t_weight), through_kept
+
+
+_ROUTING = "indices", "kept", "routed_scaling_factor", "scoring_func", "normalize"
 _BIASES = "correction_bias", "vision_bias"
 _AXES = {"logits correction_bias vision_bias": "e", "weights indices": "k", "image_mask": ""}
 _PROJECT = "Project hidden_states weight* -> logits"
@@ -119,6 +144,8 @@ _RESTRICTED_ROUTE = ROUTE.replace("TopK        biased", "OpenGroups biased_score
 # `kept` is an output, not a residual, so that second derivatives flow through it and the logits need not be saved.
 _ROUTE: dict[str, Any] = {
     "vjp": reference.mega_gate_route_vjp,
+    "jvp": reference.mega_gate_route_jvp,
+    "hvp": reference.mega_gate_route_hvp,
     "shapes": _route_shapes,
     "outputs": ("weights", "indices", "kept"),
     "differentiable": ("logits",),
@@ -133,6 +160,8 @@ _ROUTE: dict[str, Any] = {
 }
 _GATE: dict[str, Any] = _ROUTE | {
     "vjp": reference.mega_gate_vjp,
+    "jvp": _gate_jvp,
+    "hvp": _gate_hvp,
     "shapes": _gate_shapes,
     "outputs": ("logits", "weights", "indices", "kept"),
     "differentiable": ("hidden_states", "weight"),

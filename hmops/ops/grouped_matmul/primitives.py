@@ -11,6 +11,7 @@ from hmops.core.define import define_accumulating_op, define_op
 from hmops.kernels.interface import Spec
 from hmops.ops.grouped_matmul import shards
 from hmops.ops.index_lists import check_ends, check_sizes
+from hmops.ops.product_rule import product_terms, total
 from hmops.reference import grouped_matmul as reference
 from hmops.reference.grouped_matmul import group_ends
 from hmops.reference.precision import wide_dtype
@@ -96,9 +97,7 @@ def _matmul_jvp(
     group_list: Tensor,
     group_list_type: int,
 ) -> Any:
-    if d_x is None and d_weight is None:
-        d_x = torch.zeros_like(x)
-    (left, right), *others = _product_rule(x, weight, d_x, d_weight)
+    (left, right), *others = product_terms(x, weight, d_x, d_weight)
     groups = group_list, group_list_type
     first = bind(matmul_op, left, right, d_bias, *groups)
     return sum((bind(matmul_op, *operands, None, *groups) for operands in others), first)
@@ -113,12 +112,8 @@ def _outer_jvp(
     group_list: Tensor,
     group_list_type: int,
 ) -> Any:
-    terms = _product_rule(x, weight, d_x, d_weight)
-    return sum(bind(outer_op, *operands, group_list, group_list_type) for operands in terms)
-
-
-def _product_rule(a: Tensor, b: Tensor, d_a: Tensor | None, d_b: Tensor | None) -> list[tuple[Tensor, Tensor]]:
-    return [(left, right) for left, right in ((d_a, b), (a, d_b)) if left is not None and right is not None]
+    terms = product_terms(x, weight, d_x, d_weight)
+    return total(bind(outer_op, *operands, group_list, group_list_type) for operands in terms)
 
 
 def _covered(group_list: Tensor | None, group_list_type: int, total: int) -> int:

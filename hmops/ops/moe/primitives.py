@@ -1,5 +1,8 @@
 """The primitives around the experts: the two token permutations and SwiGLU."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -7,7 +10,9 @@ from hmops.core.checks import INTEGERS, check_dtype, check_floats, check_range, 
 from hmops.core.choice import warn_once
 from hmops.core.define import define_op
 from hmops.kernels.interface import Spec
+from hmops.ops.product_rule import product_terms, total
 from hmops.reference import moe as reference
+from hmops.reference.precision import wide
 
 
 def _permute_shapes(tokens: Spec, indices: Spec) -> tuple[Spec, Spec]:
@@ -54,12 +59,44 @@ def _swiglu_shapes(x: Spec, limit: float | None) -> Spec:
     return Spec((*x.shape[:-1], x.shape[-1] // 2), x.dtype)
 
 
+def _permute_jvp(bind: Callable[..., Any], d_tokens: Tensor, indices: Tensor) -> tuple[Tensor, None]:
+    return bind(permute_op, d_tokens, indices)[0], None
+
+
+def _unpermute_jvp(
+    bind: Callable[..., Tensor],
+    d_permuted_tokens: Tensor | None,
+    d_probs: Tensor | None,
+    permuted_tokens: Tensor,
+    sorted_indices: Tensor,
+    probs: Tensor | None,
+) -> Tensor | None:
+    if probs is None:
+        return None if d_permuted_tokens is None else bind(unpermute_op, d_permuted_tokens, sorted_indices, None)
+    terms = product_terms(permuted_tokens, probs, d_permuted_tokens, d_probs)
+    return total(bind(unpermute_op, rows, sorted_indices, weights) for rows, weights in terms)
+
+
+def _unpermute_hvp(vjp: Callable[..., Any], t_permuted_tokens: Tensor, t_probs: Tensor, probs: Tensor | None) -> Any:
+    return (None, None) if probs is None else vjp(permuted_tokens=t_permuted_tokens, probs=t_probs)
+
+
+def _swiglu_jvp(vjp: Callable[..., Any], d_x: Tensor) -> Tensor:
+    """An element of x moves just one of y, so the gradient of y's sum holds every slope."""
+    half = d_x.shape[-1] // 2
+    (slopes,) = vjp(d_y=torch.ones_like(d_x.narrow(-1, 0, half)))
+    terms = wide(slopes) * wide(d_x)
+    return terms.narrow(-1, 0, half) + terms.narrow(-1, half, half)
+
+
 # A sort needs every token, and so does a gather by its result.
 permute_op = define_op(
     "hmops::moe_token_permute",
     reference.moe_token_permute,
     reference.moe_token_permute_vjp,
     _permute_shapes,
+    jvp=_permute_jvp,
+    hvp=lambda: None,  # it is linear
     outputs=("permuted", "sorted_indices"),
     differentiable=("tokens",),
     broadcasts=True,
@@ -82,6 +119,8 @@ unpermute_op = define_op(
     reference.moe_token_unpermute,
     reference.moe_token_unpermute_vjp,
     _unpermute_shapes,
+    jvp=_unpermute_jvp,
+    hvp=_unpermute_hvp,
     differentiable=("permuted_tokens", "probs"),
     saved_for={"permuted_tokens": ["probs"], "probs": ["permuted_tokens"]},
     broadcasts=True,
@@ -106,6 +145,8 @@ swiglu_op = define_op(
     reference.swiglu,
     reference.swiglu_vjp,
     _swiglu_shapes,
+    jvp=_swiglu_jvp,
+    hvp=reference.swiglu_hvp,
     rows=("x",),
     broadcasts=True,
     stages="""
