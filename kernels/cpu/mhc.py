@@ -2,13 +2,16 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from hmops.kernels.cpu.extension import native
 from hmops.kernels.interface import Kernel, Spec
+from hmops.reference.mhc_tangents import Projection
 
 # Backward keeps every step of a whole vector of matrices, which for a few large ones is mostly waste.
 _MAX_SINKHORN_SIZE = 64
+_POST = "x", "residual", "h_post", "h_res"
 
 
 def pre(
@@ -65,12 +68,65 @@ def head_backward(
     native.mhc_pre_backward(d_y, None, None, None, *saved, num_stream, hc_eps, *out)
 
 
+class _Projection(Projection):
+    """The rule's own arithmetic, with its passes over x in C++."""
+
+    def project(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        mix, inv_rms = self.call["mix"], self.call["inv_rms"]
+        t_mix, overlap = mix.new_empty(mix.shape), mix.new_empty(len(mix))
+        native.mhc_project_tangent(self.x, self.t_x, self.weight, self.t_weight, t_mix, overlap)
+        return mix, inv_rms, t_mix, overlap
+
+    def collapse(self) -> Tensor:
+        t_y = self.x.new_empty(len(self.x), self.x.shape[1] // self.n)
+        native.mhc_collapse_tangent(self.x, self.t_x, torch.cat([self.t_pre, self.pre], 1), t_y)
+        return t_y
+
+    def dots(self) -> tuple[Tensor, Tensor]:
+        dots = self.v.new_empty(len(self.x), 2, 2, self.n)
+        native.mhc_stream_dots(self.call["d_y"], self.call["t_d_y"], self.x, self.t_x, dots)
+        return dots[:, 0, 0], dots[:, 0, 1] + dots[:, 1, 0]
+
+    def input_gradient(self, d_mix: Tensor, t_d_mix: Tensor, pull: Tensor, t_pull: Tensor) -> Tensor:
+        product = torch.cat([t_d_mix, d_mix], 1), torch.cat([self.weight, self.t_weight])
+        factors, t_d_x = (
+            torch.cat([self.t_pre, self.pre, t_pull, pull, self.inv_rms], 1),
+            self.x.new_empty(self.x.shape),
+        )
+        seeds = map(self.call.get, ("d_y", "t_d_y", "t_d_residual"))
+        native.mhc_input_gradient_tangent(*product, factors, self.x, self.t_x, *seeds, t_d_x)
+        return t_d_x
+
+    def over_tokens(self, d_mix: Tensor, x: Tensor) -> Tensor:
+        d_weight = d_mix.new_empty(self.weight.shape)
+        native.mhc_over_tokens(d_mix, x, d_weight)
+        return d_weight
+
+
+def pre_jvp(**call: Any) -> tuple[Tensor, ...]:
+    return _Projection(call, "d_").jvp()
+
+
+def pre_hvp(wanted: Any, t_d_residual: Tensor | None = None, **call: Any) -> tuple[Tensor | None, ...]:
+    return _Projection(call | {"t_d_residual": t_d_residual}, "t_").hvp(wanted)
+
+
 def sinkhorn(h_res: Tensor, sinkhorn_iters: int, eps: float, out: Any) -> None:
     native.sinkhorn(h_res, sinkhorn_iters, eps, *out)
 
 
 def sinkhorn_backward(d_y: Tensor, h_res: Tensor, sinkhorn_iters: int, eps: float, out: Any) -> None:
     native.sinkhorn_backward(d_y, h_res, sinkhorn_iters, eps, *out)
+
+
+def sinkhorn_jvp(d_h_res: Tensor, h_res: Tensor, sinkhorn_iters: int, eps: float, out: Any) -> None:
+    native.sinkhorn_jvp(h_res, d_h_res, sinkhorn_iters, eps, *out)
+
+
+def sinkhorn_hvp(
+    t_d_y: Tensor, t_h_res: Tensor, d_y: Tensor, h_res: Tensor, sinkhorn_iters: int, eps: float, out: Any
+) -> None:
+    native.sinkhorn_hvp(d_y, t_d_y, h_res, t_h_res, sinkhorn_iters, eps, *out)
 
 
 def sinkhorn_declines(h_res: Spec) -> str | None:
@@ -86,13 +142,29 @@ def post_backward(d_y: Tensor, x: Tensor, residual: Tensor, h_post: Tensor, h_re
     native.mhc_post_backward(d_y, x, residual, h_post, h_res, *out)
 
 
+def post_jvp(out: Any, **call: Any) -> None:
+    native.mhc_post_jvp(*(call[prefix + name] for prefix in ("", "d_") for name in _POST), *out)
+
+
+def post_hvp(t_d_y: Tensor | None, d_y: Tensor, out: Any, **call: Any) -> None:
+    native.mhc_post_hvp(t_d_y, *(call[name] for name in _POST), d_y, *(call[f"t_{name}"] for name in _POST), *out)
+
+
 KERNELS = {
     "mhc_pre": Kernel(pre, takes_samples=True),
     "mhc_pre_backward": Kernel(pre_backward, takes_samples=True),
+    "mhc_pre_jvp": Kernel(pre_jvp),
+    "mhc_pre_hvp": Kernel(pre_hvp),
     "mhc_head": Kernel(pre, takes_samples=True),
     "mhc_head_backward": Kernel(head_backward, takes_samples=True),
+    "mhc_head_jvp": Kernel(pre_jvp),
+    "mhc_head_hvp": Kernel(pre_hvp),
     "sinkhorn": Kernel(sinkhorn, sinkhorn_declines),
     "sinkhorn_backward": Kernel(sinkhorn_backward, sinkhorn_declines),
+    "sinkhorn_jvp": Kernel(sinkhorn_jvp, sinkhorn_declines),
+    "sinkhorn_hvp": Kernel(sinkhorn_hvp, sinkhorn_declines),
     "mhc_post": Kernel(post),
     "mhc_post_backward": Kernel(post_backward),
+    "mhc_post_jvp": Kernel(post_jvp),
+    "mhc_post_hvp": Kernel(post_hvp),
 }

@@ -124,10 +124,11 @@ def mhc_post_backward(
     _over_streams(device.post_backward, x, num_stream, x.shape[1], *out, *inputs, len(x), num_stream, x.shape[1])
 
 
-def _sinkhorn_tiles(h_res: Tensor) -> tuple[int, int, int]:
-    """The programs, the padded side of a matrix, and the tokens of a tile."""
+def _sinkhorn_tiles(h_res: Tensor, parts: int = 1) -> tuple[int, int, int]:
+    """The programs, the padded side of a matrix, and the tokens of a tile. A dual number has two `parts`."""
     chip, side = chip_for(h_res), cover(h_res.shape[-1], 2)
-    tokens = max(8, min(chip.vector_elements(64) // (side * cover(side)), floor_power(USUAL_TOKENS // chip.cores)))
+    fitting = chip.vector_elements(64 * parts) // (side * cover(side))
+    tokens = max(8, min(fitting, floor_power(USUAL_TOKENS // chip.cores)))
     return min(chip.vector_programs, tile_count(len(h_res), tokens)), side, tokens
 
 
@@ -147,6 +148,27 @@ def sinkhorn_backward(d_y: Tensor, h_res: Tensor, sinkhorn_iters: int, eps: floa
     )  # fmt: skip
 
 
+def sinkhorn_jvp(d_h_res: Tensor, h_res: Tensor, sinkhorn_iters: int, eps: float, out: Any) -> None:
+    if out.d_y is None:
+        return
+    programs, *tile = _sinkhorn_tiles(h_res, 2)
+    inputs = *rows_of(d_h_res), *rows_of(h_res), *h_res.shape[:2]
+    launch(device_sinkhorn.sinkhorn_jvp, (programs,), out.d_y, *inputs, sinkhorn_iters, eps, *tile)
+
+
+def sinkhorn_hvp(
+    t_d_y: Tensor, t_h_res: Tensor, d_y: Tensor, h_res: Tensor, sinkhorn_iters: int, eps: float, out: Any
+) -> None:
+    if out.t_d_h_res is None:
+        return
+    programs, side, tokens = _sinkhorn_tiles(h_res, 2)
+    history = h_res.new_empty((programs, sinkhorn_iters, 2, side, side, tokens), dtype=torch.float32)
+    launch(
+        device_sinkhorn.sinkhorn_hvp, (programs,), out.t_d_h_res, history, *rows_of(t_d_y), *rows_of(t_h_res),
+        *rows_of(d_y), *rows_of(h_res), *h_res.shape[:2], sinkhorn_iters, eps, side, tokens,
+    )  # fmt: skip
+
+
 def _sinkhorn_declines(h_res: Spec, **_: Any) -> str | None:
     n = h_res.shape[-1]
     return f"needs n of at most {_MOST_STREAMS}, not {n}" if n > _MOST_STREAMS else None
@@ -161,4 +183,6 @@ KERNELS = {
     "mhc_post_backward": Kernel(mhc_post_backward),
     "sinkhorn": Kernel(sinkhorn, _sinkhorn_declines),
     "sinkhorn_backward": Kernel(sinkhorn_backward, _sinkhorn_declines),
+    "sinkhorn_jvp": Kernel(sinkhorn_jvp, _sinkhorn_declines),
+    "sinkhorn_hvp": Kernel(sinkhorn_hvp, _sinkhorn_declines),
 }

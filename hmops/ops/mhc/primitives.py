@@ -1,13 +1,18 @@
 """mHC's primitives."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
+from torch import Tensor
+
 from hmops.core.checks import check_dtype, check_floats, check_range, check_shape
-from hmops.core.define import define_op
+from hmops.core.define import define_op, open_to_kernels
 from hmops.kernels.interface import Spec
 from hmops.ops.mhc import stages
+from hmops.ops.product_rule import total
 from hmops.reference import mhc as reference
+from hmops.reference import mhc_tangents as tangents
 from hmops.reference.precision import wide_dtype
 
 MAX_STREAMS = 16
@@ -78,7 +83,21 @@ def _post_vjp_flops(residual: Spec, num_stream: int, wanted: Any) -> int:
     return _post_flops(residual, num_stream) * (bool(wanted.d_residual) + bool(wanted.d_h_res))
 
 
+def _post_jvp(bind: Callable[..., Tensor], num_stream: int, **call: Any) -> Tensor:
+    """It is linear in the streams, and in the weights that mix them."""
+    terms = ("d_x", "d_residual", "h_post", "h_res"), ("x", "residual", "d_h_post", "d_h_res")
+    return total(bind(post_op, *map(call.__getitem__, names), num_stream) for names in terms)
+
+
+def _post_hvp(vjp: Callable[..., Any], t_d_y: Tensor | None, **call: Any) -> Any:
+    curved = vjp(**{name: call[f"t_{name}"] for name in ("x", "residual", "h_post", "h_res")})
+    if t_d_y is None:
+        return curved
+    return [None if term is None else term + other for term, other in zip(curved, vjp(d_y=t_d_y), strict=True)]
+
+
 _PROJECTION: dict[str, Any] = {
+    "jvp": tangents.projection_jvp,
     "residuals": ("mix", "inv_rms"),
     "rows": ("x",),
     "broadcasts": True,
@@ -92,6 +111,7 @@ pre_op = define_op(
     reference.mhc_pre,
     reference.mhc_pre_vjp,
     _pre_shapes,
+    hvp=tangents.mhc_pre_hvp,
     outputs=("y", "h_post", "res_logits"),
     passthrough={"residual": "x"},
     stages=stages.PRE,
@@ -103,6 +123,7 @@ head_op = define_op(
     reference.mhc_head,
     reference.mhc_head_vjp,
     _head_shapes,
+    hvp=tangents.mhc_head_hvp,
     stages=stages.HEAD,
     vjp_stages=stages.HEAD_GRAD,
     **_PROJECTION,
@@ -112,6 +133,8 @@ sinkhorn_op = define_op(
     reference.sinkhorn,
     reference.sinkhorn_vjp,
     _sinkhorn_shapes,
+    jvp=tangents.sinkhorn_jvp,
+    hvp=tangents.sinkhorn_hvp,
     rows=("h_res",),
     row_ndim=2,
     broadcasts=True,
@@ -125,6 +148,8 @@ post_op = define_op(
     reference.mhc_post,
     reference.mhc_post_vjp,
     _post_shapes,
+    jvp=_post_jvp,
+    hvp=_post_hvp,
     saved_for={"x": ["h_post"], "h_post": ["x"], "residual": ["h_res"], "h_res": ["residual"]},
     rows=("x", "residual", "h_post", "h_res"),
     broadcasts=True,
@@ -134,3 +159,5 @@ post_op = define_op(
     stages=stages.POST,
     vjp_stages=stages.POST_GRAD,
 )
+
+open_to_kernels(pre_op, head_op, sinkhorn_op, post_op)

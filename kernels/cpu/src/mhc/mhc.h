@@ -1,25 +1,28 @@
 // What the kernels of mHC share. A token x is n streams of D numbers, and its mix is phi·(x ⊙ gamma).
 #pragma once
 
+#include "gemm/gemm.h"
 #include "gemm/row_products.h"
 
 namespace hmops {
 
 constexpr Index kMaxStreams = 16;
 
-// The n streams of a token from `column` on, and then any extra row.
+// The n streams of a token from `column` on, and then any others: up to a block's output, and the tangents of all.
 class Streams {
  public:
-  Streams(const Tensor& x, Index token, Index n, Index column = 0) : dtype_(x.dtype), count_(n) {
-    for (Index i = 0; i < n; ++i) starts_[i] = x.address(token, i * (x.size[1] / n) + column);
+  explicit Streams(DType dtype) : dtype_(dtype) {}
+  Streams(const Tensor& x, Index token, Index n, Index column = 0) : dtype_(x.dtype) { append(x, token, n, column); }
+  Streams& append(const Tensor& x, Index token, Index n, Index column = 0) {
+    for (Index i = 0; i < n; ++i) starts_[count_++] = x.address(token, i * (x.size[1] / n) + column);
+    return *this;
   }
-  void append(const Tensor& x, Index token, Index column = 0) { starts_[count_++] = x.address(token, column); }
   operator RowList() const { return {dtype_, starts_, count_}; }
 
  private:
   DType dtype_;
-  Index count_;
-  void* starts_[kMaxStreams + 1];
+  Index count_ = 0;
+  void* starts_[2 * (kMaxStreams + 1)];
 };
 
 // The rows of phi are the branches pre, post and res, of n, n and n² rows. The head has only the first.
@@ -92,6 +95,15 @@ inline Chunked folded(const Tensor& phi, const Tensor& gamma, Index floats_of_ch
     }
   });
   return result;
+}
+
+// A few panels at a time, so that they stay in the first cache for all the rows.
+inline void multiply_by_panels(PackedProduct product, Rows<float> target, Prefetcher& prefetcher) {
+  const Index width = std::max(kPanel, kResident / product.depth / kPanel * kPanel);
+  for_pieces(0, product.columns, width, [&](Index column, Index count) {
+    multiply({product.rows, product.depth, count, product.a, product.b.from(0, column), product.start.from(0, column)},
+             target.from(0, column), prefetcher);
+  });
 }
 
 }  // namespace hmops

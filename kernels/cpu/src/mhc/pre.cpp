@@ -111,5 +111,28 @@ void mhc_pre(const DenseRows& x, const Tensor& phi, const Tensor& branch_alpha, 
 }
 HMOPS_EXPORT_SAMPLED(mhc_pre, 2);
 
+// The tangent of mix = weight·x, and x·t_x, from which that of inv_rms follows.
+void mhc_project_tangent(const DenseRows& x, const DenseRows& t_x, const Tensor& weight, const Tensor& t_weight,
+                         const Output& t_mix, const Output& overlap) {
+  const Chunked weights = folded(weight, {}, kFloatsOfChunk), t_weights = folded(t_weight, {}, kFloatsOfChunk);
+  const Index rows = weights.rows, width = x.size[1];
+  parallel_for(x.size[0], 2 * (rows + 4) * width, kGroup, [&](Index begin, Index end) {
+    Projector of_tangent(t_x, weights), by_tangent(x, t_weights);
+    const Buffer<float> other(kBlock * rows);
+    for_pieces(begin, end, kBlock, [&](Index first, Index tokens) {
+      double squares[kBlock];
+      float* const sums = t_mix.at<float>(first);
+      of_tangent.project(first, tokens, sums, squares);
+      by_tangent.project(first, tokens, other, squares);
+      for (Index i = 0; i < tokens * rows; ++i) sums[i] += other[i];
+      for (Index token = first; token < first + tokens; ++token) {
+        *overlap.at<float>(token) = 0;
+        add_dots(Streams(x, token, 1), Streams(t_x, token, 1), width, overlap.at<float>(token));
+      }
+    });
+  });
+}
+HMOPS_EXPORT(mhc_project_tangent);
+
 }  // namespace
 }  // namespace hmops

@@ -13,15 +13,6 @@ constexpr Index kBlock = 8 * kTileRows;     // tokens that share one pass over p
 constexpr Index kGroup = 4 * kTileRows;     // tokens whose operands are prefetched together
 constexpr Index kFloatsOfChunk = 12 << 10;  // the second cache holds one of phi, one of d_phi and a block of x
 
-// A few panels at a time, so that they stay in the first cache for all the rows.
-void multiply_by_panels(PackedProduct product, Rows<float> target, Prefetcher& prefetcher) {
-  const Index width = std::max(kPanel, kResident / product.depth / kPanel * kPanel);
-  for_pieces(0, product.columns, width, [&](Index column, Index count) {
-    multiply({product.rows, product.depth, count, product.a, product.b.from(0, column), product.start.from(0, column)},
-             target.from(0, column), prefetcher);
-  });
-}
-
 struct Operands {
   const DenseRows &d_y, &d_residual, &x;
   const Tensor &d_h_post, &d_res_logits, &mix, &inv_rms;
