@@ -4,6 +4,8 @@ Tensors are [batch, tokens, heads, width]. Each batch row packs documents, and i
 running ends: TND is one row of many documents, BSND many rows of one. No lengths means one document that fills the row.
 """
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -11,6 +13,8 @@ from torch import Tensor
 from hmops.reference.grouped_matmul import group_ends
 from hmops.reference.precision import wide
 from hmops.reference.stages import View, stage
+
+_TO_QUERIES, _TO_KEYS = "...ihj,...jd->...ihd", "...ihj,...ihd->...jd"
 
 
 def document_ends(lengths: Tensor | None, tokens: Tensor) -> Tensor:
@@ -42,12 +46,18 @@ def _only(visible: Tensor) -> View:
     return lambda pairs: pairs.where(visible, 0)
 
 
-def _indexer(index_query: Tensor, index_key: Tensor, head_weights: Tensor, visible: Tensor) -> tuple[Tensor, ...]:
-    """q, k and w with padding zeroed, for it may hold NaN; then relu(q·k) [queries, heads, keys] and the scores."""
+def _without_padding(
+    index_query: Tensor, index_key: Tensor, head_weights: Tensor, visible: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """It may hold NaN."""
     sees, seen = visible.any(-1).unsqueeze(-1), visible.any(-2).unsqueeze(-1)
     q = torch.where(sees.unsqueeze(-1), wide(index_query), 0)
-    k = torch.where(seen, wide(index_key).squeeze(-2), 0)
-    w = torch.where(sees, head_weights.to(q.dtype), 0)
+    return q, torch.where(seen, wide(index_key).squeeze(-2), 0), torch.where(sees, head_weights.to(q.dtype), 0)
+
+
+def _indexer(index_query: Tensor, index_key: Tensor, head_weights: Tensor, visible: Tensor) -> tuple[Tensor, ...]:
+    """q, k and w with padding zeroed; then relu(q·k) [queries, heads, keys] and the scores."""
+    q, k, w = _without_padding(index_query, index_key, head_weights, visible)
     dots = stage("ReluDots", torch.einsum("...ihd,...jd->...ihj", q, k).relu(), _only(visible.unsqueeze(-2)))
     return q, k, w, dots, stage("Scores", (w.unsqueeze(-2) @ dots).squeeze(-2), _only(visible))
 
@@ -112,8 +122,8 @@ def _gradients(indexer: tuple[Tensor, ...], p: Tensor, visible: Tensor) -> tuple
     d_scores = stage("ScoresGrad", torch.where(visible, _log_student(scores, visible).exp() - p, 0))
     d_dots = stage("DotsGrad", (w.unsqueeze(-1) * d_scores.unsqueeze(-2)) * (dots > 0))
     return (
-        stage("QueryGrad", torch.einsum("...ihj,...jd->...ihd", d_dots, k)),
-        stage("KeyGrad", torch.einsum("...ihj,...ihd->...jd", d_dots, q).unsqueeze(-2)),
+        stage("QueryGrad", torch.einsum(_TO_QUERIES, d_dots, k)),
+        stage("KeyGrad", torch.einsum(_TO_KEYS, d_dots, q).unsqueeze(-2)),
         stage("WeightsGrad", (dots @ d_scores.unsqueeze(-1)).squeeze(-1)),
     )
 
@@ -180,3 +190,29 @@ def dsa_dense_indexer_kl_loss_vjp(
     logits = _attention_logits(query, key, query_rope, key_rope, scale)
     p = _teacher(logits, softmax_max, softmax_sum, visible).to(indexer[0].dtype)
     return scale_gradients(d_kl, *_gradients(indexer, p, visible))
+
+
+def student_tangents(
+    w: Tensor, t_w: Tensor, dots: Tensor, t_dots: Tensor, y: Tensor, d_scores: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The gradient of q·k, its tangent, and that of w's. Pairs are [queries, heads or 1, keys]; t_a is a's tangent."""
+    is_active = dots > 0
+    w, t_w, t_dots = w.unsqueeze(-1), t_w.unsqueeze(-1), t_dots.where(is_active, 0)
+    t_scores = w.mT @ t_dots + t_w.mT @ dots
+    t_d_scores = y * (t_scores - (y * t_scores).sum(-1, keepdim=True))
+    t_d_weights = (dots @ t_d_scores.mT + t_dots @ d_scores.mT).squeeze(-1)
+    return w * d_scores * is_active, (t_w * d_scores + w * t_d_scores) * is_active, t_d_weights
+
+
+def dsa_dense_indexer_kl_loss_hvp(**call: Any) -> tuple[Tensor, Tensor, Tensor]:
+    visible = _visible(call["index_query"], call["index_key"], call["query_lengths"], call["key_lengths"])
+    q, k, w, dots, scores = _indexer(call["index_query"], call["index_key"], call["head_weights"], visible)
+    t_q, t_k, t_w = _without_padding(call["t_index_query"], call["t_index_key"], call["t_head_weights"], visible)
+    logits = _attention_logits(call["query"], call["key"], call["query_rope"], call["key_rope"], call["scale"])
+    p = _teacher(logits, call["softmax_max"], call["softmax_sum"], visible).to(q.dtype)
+    y = _log_student(scores, visible).exp().where(visible, 0)
+    t_dots = torch.einsum("...ihd,...jd->...ihj", torch.cat([t_q, q], -1), torch.cat([k, t_k], -1))
+    d_dots, t_d_dots, t_d_w = student_tangents(w, t_w, dots, t_dots, y.unsqueeze(-2), (y - p).unsqueeze(-2))
+    t_d_q = torch.einsum(_TO_QUERIES, t_d_dots, k) + torch.einsum(_TO_QUERIES, d_dots, t_k)
+    t_d_k = torch.einsum(_TO_KEYS, t_d_dots, q) + torch.einsum(_TO_KEYS, d_dots, t_q)
+    return scale_gradients(call["d_kl"], t_d_q, t_d_k.unsqueeze(-2), t_d_w)

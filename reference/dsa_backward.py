@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from hmops.reference.dsa import scale_gradients
@@ -32,3 +33,19 @@ def backward_from(
         return scale_gradients(d_kl, out.kept_query, out.kept_key, out.kept_weights)
 
     return backward
+
+
+def jvp_from_gradients(*inputs: str) -> Callable[..., Tensor]:
+    """A batch row's loss is one number, so its tangent is its gradients' dot product with the inputs' tangents."""
+
+    def jvp(vjp: Callable[..., Any], wanted: Any, **call: Any) -> Tensor:
+        ones = call[inputs[0]].new_ones(wanted.d_kl.shape, dtype=wanted.d_kl.dtype)
+        total = torch.zeros_like(ones)
+        for name, gradient in zip(inputs, vjp(d_kl=ones), strict=True):
+            if gradient is not None:
+                tangent = call[f"d_{name}"].to(ones.dtype)
+                tangent = tangent.where(tangent.isfinite() | (gradient != 0), 0)  # padding may hold NaN
+                total = total + (gradient * tangent).sum(tuple(range(ones.ndim, tangent.ndim)))
+        return total
+
+    return jvp

@@ -13,8 +13,8 @@ from hmops.reference import dsa
 from hmops.reference.stages import piece_from
 
 _CHUNK_ELEMENTS = 1 << 20  # of one [queries, heads, keys] array; a handful are alive at once
-_PER_QUERY = ("index_query", "head_weights", "query", "query_rope")
-_PER_KEY = ("index_key", "key", "key_rope")
+_PER_QUERY = ("index_query", "head_weights", "query", "query_rope", "t_index_query", "t_head_weights")
+_PER_KEY = ("index_key", "key", "key_rope", "t_index_key")
 _STATISTICS = ("softmax_max", "softmax_sum", "indexer_max", "indexer_sum")
 
 
@@ -62,3 +62,14 @@ def dsa_dense_indexer_kl_loss(out: Any, **call: Any) -> None:
         if call["keep_gradients"]:
             out.kept_query[row, queries], out.kept_weights[row, queries] = d_query, d_weights
             out.kept_key[row, keys] += d_key
+
+
+def dsa_dense_indexer_kl_loss_hvp(d_kl: Tensor, **call: Any) -> tuple[Tensor, Tensor, Tensor]:
+    shapes = (call[name].shape for name in ("index_query", "index_key", "head_weights"))
+    of_query, of_key, of_weights = map(d_kl.new_zeros, shapes)
+    for row, queries, keys, chunk in _chunks(call):
+        of_query[row, queries], term, of_weights[row, queries] = dsa.dsa_dense_indexer_kl_loss_hvp(
+            d_kl=d_kl[row], **chunk
+        )
+        of_key[row, keys] += term
+    return of_query, of_key, of_weights

@@ -12,7 +12,7 @@ from hmops.ops.dsa import stages
 from hmops.ops.index_lists import check_ends
 from hmops.reference import dsa as reference
 from hmops.reference import dsa_chunked
-from hmops.reference.dsa_backward import backward_from
+from hmops.reference.dsa_backward import backward_from, jvp_from_gradients
 from hmops.reference.precision import wide_dtype
 
 _INDEXER = ("index_query", "index_key", "head_weights")
@@ -189,6 +189,8 @@ kl_op = define_op(
     reference.dsa_dense_indexer_kl_loss,
     reference.dsa_dense_indexer_kl_loss_vjp,
     _kl_shapes,
+    jvp=jvp_from_gradients(*_INDEXER),
+    hvp=reference.dsa_dense_indexer_kl_loss_hvp,
     outputs=("kl",),
     residuals=("kept_query", "kept_key", "kept_weights"),
     differentiable=_INDEXER,
@@ -211,3 +213,4 @@ indexer_lse_op.register_kernel("reference")(dsa_chunked.dsa_dense_indexer_lse)
 attention_lse_op.register_kernel("reference")(dsa_chunked.dsa_dense_attention_lse)
 kl_op.register_kernel("reference")(dsa_chunked.dsa_dense_indexer_kl_loss)
 kl_op.register_vjp_kernel("reference")(backward_from(dsa_chunked.dsa_dense_indexer_kl_loss))
+kl_op.register_hvp_kernel("reference")(dsa_chunked.dsa_dense_indexer_kl_loss_hvp)
