@@ -7,9 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hmops.reference.dsa import scale_gradients
+from hmops.reference.dsa import scale_gradients, student_tangents
 from hmops.reference.key_slots import Piece, Whole, bank_of, flat, joined, marked, pieces
 from hmops.reference.stages import stage
+
+ATTENDED = "query_nope", "compressed_kv", "query_rope", "key_rope", "window_kv", "sinks"
 
 
 def _scores(q: Tensor, keys: Tensor, w: Tensor, live: Tensor) -> tuple[Tensor, Tensor]:
@@ -137,10 +139,19 @@ def dsa_sparse_attention_vjp(
         d_queries.append(d_logits @ keys)
         d_sinks.append(-mean * sunk)
         d_bank = piece.added_to(d_bank, d_logits.mT @ queries + F.pad(probs.mT @ seed, (0, q.shape[-1] - width)))
+    return _attention_gradients(
+        d_queries, d_bank, d_sinks, query_nope, compressed_kv, query_rope, key_rope, window_kv, sinks
+    )
 
+
+def _attention_gradients(
+    d_queries: Whole, d_bank: Tensor, d_sinks: Whole, query_nope: Tensor, *others: Tensor | None
+) -> tuple[Tensor | None, ...]:
+    """Those of the six inputs, from those of `_attention_operands`."""
+    compressed_kv, query_rope, key_rope, window_kv, sinks = others
     entries, tokens = (0 if part is None else part.shape[-3] for part in (compressed_kv, window_kv))
-    d_q = d_queries.joined()
-    d_keys = d_bank[1:].reshape(*query_nope.shape[:-3], entries + tokens, 1, q.shape[-1])
+    d_q, width = d_queries.joined(), query_nope.shape[-1]
+    d_keys = d_bank[1:].reshape(*query_nope.shape[:-3], entries + tokens, 1, d_q.shape[-1])
     gradients = {
         "QueryGrad": (query_nope, d_q[..., :width]),
         "EntryGrad": (compressed_kv, d_keys[..., :entries, :, :width]),
@@ -152,11 +163,58 @@ def dsa_sparse_attention_vjp(
     return tuple(None if given is None else stage(name, gradient) for name, (given, gradient) in gradients.items())
 
 
+def _pushed_attention(call: dict[str, Any], prefix: str) -> Iterator[tuple[Any, ...]]:
+    """Each piece, with its queries, keys, probabilities and sinks' shares, and then the tangents of those four."""
+    q, bank, sinks = _attention_operands(*(call[name] for name in ATTENDED))
+    t_q, t_bank, t_sinks = _attention_operands(*(call[prefix + name] for name in ATTENDED))
+    t_sinks = t_sinks.where(sinks != -torch.inf, 0)
+    walk = call["actual_seq_qlen"], call["actual_seq_kvlen"], call["compress_ratio"], sum(q.shape[1:])
+    window = call["window_kv"], call["sliding_window"]
+    for piece in pieces(call["query_nope"], call["compressed_kv"], call["topk_indices"], *walk, *window):
+        queries, keys, t_queries, t_keys = piece.of(q), piece.keys(bank), piece.of(t_q), piece.keys(t_bank)
+        probs, sunk, _, _ = _softmax(queries, keys, piece.live, sinks[piece.queries], call["scale"])
+        t_logits = (call["scale"] * (t_queries @ keys.mT + queries @ t_keys.mT)).where(piece.live, 0)
+        t_sink = piece.of(t_sinks)
+        mean = (probs * t_logits).sum(-1) + sunk * t_sink
+        t_probs, t_sunk = probs * (t_logits - mean.unsqueeze(-1)), sunk * (t_sink - mean)
+        yield piece, queries, keys, probs, sunk, t_queries, t_keys, t_probs, t_sunk
+
+
+def dsa_sparse_attention_jvp(**call: Any) -> tuple[Tensor, None, None]:
+    width, parts = call["query_nope"].shape[-1], Whole(call["query_nope"])
+    for _, queries, keys, probs, _, _, t_keys, t_probs, _ in _pushed_attention(call, "d_"):
+        parts.append(F.pad(t_probs @ keys[..., :width] + probs @ t_keys[..., :width], (0, queries.shape[-1] - width)))
+    return parts.joined(), None, None
+
+
+def dsa_sparse_attention_hvp(d_output: Tensor, scale: float, **call: Any) -> tuple[Tensor | None, ...]:
+    operands, seeds, width = [call[name] for name in ATTENDED], flat(d_output, 2), call["query_nope"].shape[-1]
+    of_queries, of_sinks = Whole(d_output), Whole(d_output)
+    of_bank = torch.zeros_like(_attention_operands(*operands)[1])
+    for piece, queries, keys, probs, sunk, *tangents in _pushed_attention(call | {"scale": scale}, "t_"):
+        (t_queries, t_keys, t_probs, t_sunk), seed = tangents, piece.of(seeds)[..., :width]
+        d_probs, t_d_probs = ((seed @ rows[..., :width].mT).where(piece.live, 0) for rows in (keys, t_keys))
+        mean, t_mean = (probs * d_probs).sum(-1), (t_probs * d_probs + probs * t_d_probs).sum(-1)
+        centred, t_centred = d_probs - mean.unsqueeze(-1), t_d_probs - t_mean.unsqueeze(-1)
+        d_logits = (scale * probs * centred).where(piece.live, 0)
+        t_d_logits = (scale * (t_probs * centred + probs * t_centred)).where(piece.live, 0)
+        of_queries.append(t_d_logits @ keys + d_logits @ t_keys)
+        of_sinks.append(-t_mean * sunk - mean * t_sunk)
+        as_values = F.pad(t_probs.mT @ seed, (0, queries.shape[-1] - width))
+        of_bank = piece.added_to(of_bank, t_d_logits.mT @ queries + d_logits.mT @ t_queries + as_values)
+    return _attention_gradients(of_queries, of_bank, of_sinks, *operands)
+
+
 def _teacher(logits: Tensor, softmax_max: Tensor, softmax_sum: Tensor, piece: Piece) -> Tensor:
     """[queries, 1, slots]. One softmax over heads and slots renormalises it, even where its mass would underflow."""
     logs = logits - softmax_max[piece.queries].unsqueeze(-1) - softmax_sum[piece.queries].log().unsqueeze(-1)
     shares = logs.where(piece.live, -torch.inf).flatten(1).softmax(-1).view_as(logs)
     return marked("Teacher", shares.sum(1, keepdim=True).where(piece.live, 0))
+
+
+def _log_student(scores: Tensor, live: Tensor) -> Tensor:
+    hidden = ~live & live.any(-1, keepdim=True)
+    return marked("LogStudent", scores.masked_fill(hidden, -torch.inf).log_softmax(-1).where(live, 0))
 
 
 def dsa_kl_loss(
@@ -187,8 +245,7 @@ def dsa_kl_loss(
         dots, scores = _scores(q, keys, w, live)
         logits = marked("AttentionLogits", scale * (piece.of(queries) @ piece.keys(bank).mT))
         p = _teacher(logits, *statistics, piece).to(q.dtype)
-        hidden = ~live & live.any(-1, keepdim=True)
-        log_y = marked("LogStudent", scores.masked_fill(hidden, -torch.inf).log_softmax(-1).where(live, 0))
+        log_y = _log_student(scores, live)
         terms.append(marked("Divergence", torch.xlogy(p, p) - p * log_y).sum((1, 2)))
         if keep_gradients:
             d_scores = marked("ScoresGrad", (log_y.exp() - p).where(live, 0))
@@ -231,3 +288,32 @@ def dsa_kl_loss_vjp(
         index_query, index_key, merge_weight, *teacher, actual_seq_qlen, actual_seq_kvlen, scale, compress_ratio
     )
     return scale_gradients(d_kl, *results[1:])
+
+
+def dsa_kl_loss_hvp(index_query: Tensor, index_key: Tensor, **call: Any) -> tuple[Tensor, Tensor, Tensor]:
+    index_bank, t_bank = bank_of(index_key), bank_of(call["t_index_key"])
+    rows = (
+        flat(index_query, 2),
+        flat(call["t_index_query"], 2),
+        flat(call["merge_weight"], 1),
+        flat(call["t_merge_weight"], 1),
+    )
+    bank, queries = bank_of(joined(call["key"], call["key_rope"])), flat(joined(call["query"], call["query_rope"]), 2)
+    statistics, cost = (
+        (flat(call["softmax_max"], 1), flat(call["softmax_sum"], 1)),
+        sum((*queries.shape[1:], *rows[0].shape[1:])),
+    )
+    walk = call["topk_indices"], call["actual_seq_qlen"], call["actual_seq_kvlen"], call["compress_ratio"], cost
+    of_bank, of_queries, of_weights = torch.zeros_like(index_bank), Whole(index_query), Whole(index_query)
+    for piece in pieces(index_query, index_key, *walk):
+        q, t_q, w, t_w = (piece.of(row).to(index_bank.dtype) for row in rows)
+        keys, t_keys = piece.keys(index_bank), piece.keys(t_bank)
+        dots, scores = _scores(q, keys, w, piece.live)
+        p = _teacher(call["scale"] * (piece.of(queries) @ piece.keys(bank).mT), *statistics, piece).to(q.dtype)
+        y = _log_student(scores, piece.live).exp().where(piece.live, 0)
+        d_dots, t_d_dots, t_d_w = student_tangents(w, t_w, dots, t_q @ keys.mT + q @ t_keys.mT, y, y - p)
+        of_queries.append(t_d_dots @ keys + d_dots @ t_keys)
+        of_weights.append(t_d_w)
+        of_bank = piece.added_to(of_bank, t_d_dots.mT @ q + d_dots.mT @ t_q)
+    of_keys = of_bank[1:].reshape(index_key.shape)
+    return scale_gradients(call["d_kl"], of_queries.joined(), of_keys, of_weights.joined())

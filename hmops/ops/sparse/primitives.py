@@ -10,11 +10,11 @@ from hmops.kernels.interface import Spec
 from hmops.ops.sparse import documents, stages
 from hmops.ops.sparse.documents import LENGTHS
 from hmops.reference import sparse as reference
-from hmops.reference.dsa_backward import backward_from
+from hmops.reference.dsa_backward import backward_from, jvp_from_gradients
 from hmops.reference.precision import wide_dtype
+from hmops.reference.sparse import ATTENDED
 
 _INDEXER = ("index_query", "index_key", "merge_weight")
-_ATTENDED = ("query_nope", "compressed_kv", "query_rope", "key_rope", "window_kv", "sinks")
 _STATISTICS = ("softmax_max", "softmax_sum")
 _MOST_SLOTS = 2**24
 
@@ -54,7 +54,7 @@ def _indexer_shapes(**call: Any) -> Spec:
 
 
 def _attention_shapes(**call: Any) -> tuple[Spec, Spec, Spec]:
-    query, entries, rope, _, window, sinks = (call[name] for name in _ATTENDED)
+    query, entries, rope, _, window, sinks = (call[name] for name in ATTENDED)
     check_floats("query_nope", query, ..., "T", "N", "D")
     _check_like("compressed_kv", entries, query, "Sc", 1, query.shape[-1])
     _check_like("window_kv", window, query, "Sk", 1, query.shape[-1])
@@ -150,10 +150,12 @@ attention_op = define_op(
     reference.dsa_sparse_attention,
     reference.dsa_sparse_attention_vjp,
     _attention_shapes,
+    jvp=reference.dsa_sparse_attention_jvp,
+    hvp=reference.dsa_sparse_attention_hvp,
     outputs=("output", *_STATISTICS),
     detached=_STATISTICS,
-    differentiable=_ATTENDED,
-    rows=(*_ATTENDED, "topk_indices", *LENGTHS),
+    differentiable=ATTENDED,
+    rows=(*ATTENDED, "topk_indices", *LENGTHS),
     axes={"query_nope": "q n d", "compressed_kv": "e _ d", "window_kv": "w _ d", "sinks": "n", "output": "q n _"}
     | {"topk_indices": "q _ k"}
     | _SHARED_AXES,
@@ -170,6 +172,8 @@ kl_op = define_op(
     reference.dsa_kl_loss,
     reference.dsa_kl_loss_vjp,
     _kl_shapes,
+    jvp=jvp_from_gradients(*_INDEXER),
+    hvp=reference.dsa_kl_loss_hvp,
     outputs=("kl",),
     residuals=("kept_query", "kept_key", "kept_weights"),
     differentiable=_INDEXER,
@@ -186,3 +190,8 @@ kl_op = define_op(
     **_documents("index_query", "index_key"),
 )
 kl_op.register_vjp_kernel("reference")(backward_from(reference.dsa_kl_loss_into, "merge_weight"))
+
+# As kernels these rules are opaque, so that no graph keeps their pieces.
+attention_op.register_jvp_kernel("reference")(reference.dsa_sparse_attention_jvp)
+attention_op.register_hvp_kernel("reference")(reference.dsa_sparse_attention_hvp)
+kl_op.register_hvp_kernel("reference")(reference.dsa_kl_loss_hvp)
