@@ -9,8 +9,9 @@ from hmops.testing._catalogue import VENDOR_SIZED
 
 _OTHER_FORMS_OF_AN_OP = r"(mega_gate_route|mega_gate-|grouped_matmul-|mhc_head|\w+-bsnd)"
 _ANYWHERE = [
-    # Higher orders run on the reference whatever the backend, and the C++ backend's run of them stays.
+    # Higher orders go through the same rules whatever the backend, and the C++ backend's run of them stays.
     r"test_derivatives.py::test_(jacobians|functorch_names)\[.*reference",
+    r"test_products_stay_on_a_forced_backend\[.*reference",
     # Tracers see an opaque primitive. Every record is still compiled, with dynamic shapes too, and passes opcheck.
     rf"test_compile.py::test_(forward_and_backward_with_inductor|export\w+)\[{_OTHER_FORMS_OF_AN_OP}",
     r"test_a_jvp_survives_compilation\[cpu-",  # its run on the reference stays
@@ -22,7 +23,7 @@ _ANYWHERE = [
 ]
 _ON_AN_INTERPRETER = [
     # Only these transforms, and the kernels' own tests of vmap, hand a kernel anything new.
-    r"^tests/transforms/(?!.*(test_backward\[|test_jvp\[|test_empty_batch))",
+    r"^tests/transforms/(?!.*(test_backward\[|test_jvp\[|test_empty_batch|test_products_stay.*sinkhorn))",
     r"test_autocast_changes|test_same_bits_twice",  # the core turns autocast off, and an interpreter has no races
     r"test_agrees_with_float64.*bfloat16-dsa.*x128",  # test_tiles takes the indexer across tiles
 ]

@@ -116,6 +116,25 @@ def test_splits_need_no_communication(on_two_ranks, name, placements, expected):
     on_two_ranks(_free, name, placements, expected)
 
 
+def _double_backward(name, placements):
+    record = BY_NAME[name]
+
+    def product(operands, whole):
+        leaves = [operand.detach().requires_grad_() for operand in operands[: record.differentiable]]
+        outputs = record.call(*leaves, *operands[record.differentiable :])
+        loss = sum(whole(output).sin().sum() for output in outputs if output.requires_grad)
+        gradients = torch.autograd.grad(loss, leaves, create_graph=True)
+        return list(map(whole, torch.autograd.grad(gradients, leaves, [leaf.detach().cos() for leaf in leaves])))
+
+    found = product(list(map(spread, record.args(), placements)), DTensor.full_tensor)
+    assert_close(found, product(record.args(), lambda tensor: tensor), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(("name", "placements"), {case[0]: case[1] for case in FREE}.items())
+def test_double_backward(on_two_ranks, name, placements):
+    on_two_ranks(_double_backward, name, placements)
+
+
 def _any_placement(name):
     args = BY_NAME[name].args()
     for i, arg in enumerate(args):

@@ -56,6 +56,12 @@ def per_sample_gradients(model, x):
     return vmap(grad(lambda values, sample: functional_call(model, values, (sample,))[0]), (None, 0))(parameters, x)
 
 
+def curvature(model, x):
+    names, parameters = zip(*model.named_parameters(), strict=True)
+    gradients = torch.autograd.grad(model(x)[0], parameters, create_graph=True)
+    return dict(zip(names, torch.autograd.grad(gradients, parameters, [p.detach() for p in parameters]), strict=True))
+
+
 def compare(program, chip):
     """Gives the backend of each op."""
     model, x = Model().bfloat16(), torch.randn(2, 5, STREAMS * WIDTH).bfloat16()
@@ -83,3 +89,9 @@ def test_a_training_step(chip):
 @pytest.mark.parametrize("program", [compiled_step, per_sample_gradients])
 def test_transforms_of_the_model(program):
     assert set(compare(program, "A2").values()) <= {"cann", "triton"}
+
+
+def test_a_hessian_vector_product():
+    served = compare(curvature, "A2")
+    assert set(served.values()) == {"cann", "triton", "rule"}
+    assert served["sinkhorn_jvp"] == served["sinkhorn_hvp"] == "triton"
