@@ -71,8 +71,8 @@ def describe(kernel, arguments):
     return json.dumps(launch)
 
 
-def submissions(function, args, chip):
-    """What the forward, backward and tangents of a function of meta tensors hand to triton."""
+def submissions(function, args, chip, tangents=False):
+    """What the forward and backward of a function of meta tensors hand to triton, and if asked their tangents."""
     found = []
 
     def submit(kernel, grid, device, arguments):
@@ -87,7 +87,7 @@ def submissions(function, args, chip):
     ):
         outputs = [output for output in function(*args) if output.requires_grad]
         torch.autograd.backward(outputs, [torch.empty_like(output) for output in outputs])
-        for call in list(running.calls):
+        for call in list(running.calls) if tangents else ():
             for tangent, operands in tangent_calls(call, "triton", torch.empty_like):
                 tangent.op(*operands, batch_dims=call.batch_dims)
     return found
@@ -95,7 +95,8 @@ def submissions(function, args, chip):
 
 def submissions_of(record, dtype, chip, tokens=chips.USUAL_TOKENS):
     args = record.args(dtype, "meta", tokens)
-    return submissions(record.call, [arg.requires_grad_(i < record.differentiable) for i, arg in enumerate(args)], chip)
+    leaves = [arg.requires_grad_(i < record.differentiable) for i, arg in enumerate(args)]
+    return submissions(record.call, leaves, chip, tangents=True)
 
 
 def launches_of(record, dtype, chip, tokens=chips.USUAL_TOKENS):
