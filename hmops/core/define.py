@@ -242,11 +242,11 @@ def define_accumulating_op(
     return _defined.setdefault(name, Op(primitive, None, 0, {}, None))
 
 
-def open_to_kernels(*ops: Op) -> None:
-    """Make primitives of these ops' `jvp` and `hvp` rules, for kernels that the built-in backends list."""
+def open_to_kernels(*ops: Op, rules: Sequence[str] = ("jvp", "hvp")) -> None:
+    """Make primitives of these ops' rules, for kernels that the built-in backends list."""
     for op in ops:
-        op._open_to_kernels("jvp")
-        op._open_to_kernels("hvp")
+        for rule in rules:
+            op._open_to_kernels(rule)
 
 
 def ops_with_examples() -> list[Op]:

@@ -44,6 +44,23 @@ def route_backward(
     native.mega_gate_route_backward(d_weights, d_kept, indices, kept, *options, *out)
 
 
+def route_jvp(
+    d_logits: Tensor,
+    indices: Tensor,
+    kept: Tensor,
+    routed_scaling_factor: float,
+    scoring_func: str,
+    normalize: bool,
+    out: Any,
+) -> None:
+    options = routed_scaling_factor, scoring_func, normalize
+    native.mega_gate_route_jvp(d_logits, indices, kept, *options, out.d_weights, out.d_kept)
+
+
+def _reads_whole_rows(scoring_func: str) -> str | None:
+    return "leaves a softmax to the rule" if scoring_func == "softmax" else None
+
+
 def gate(hidden_states: Tensor, weight: Tensor, top_k: int, out: Any, **routing: Any) -> None:
     native.mega_gate_logits(hidden_states, weight, out.logits)
     route(out.logits, out=out[1:], **routing)
@@ -75,3 +92,4 @@ KERNELS = {
 KERNELS |= {
     f"{op}_restricted{way}": KERNELS[op + way] for op in ("mega_gate", "mega_gate_route") for way in ("", "_backward")
 }
+KERNELS["mega_gate_route_jvp"] = KERNELS["mega_gate_route_restricted_jvp"] = Kernel(route_jvp, _reads_whole_rows)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from hmops.core.checks import INTEGERS, check_dtype, check_floats, check_range, check_shape
 from hmops.core.choice import warn_once
-from hmops.core.define import define_op
+from hmops.core.define import define_op, open_to_kernels
 from hmops.kernels.interface import Spec
 from hmops.ops.gate_plan import ROUTE, ROUTE_GRAD
 from hmops.ops.product_rule import product_terms, total
@@ -201,3 +201,4 @@ restricted_route_op = define_op(
 restricted_gate_op = define_op(
     "hmops::mega_gate_restricted", reference.mega_gate_restricted, **_restricted(_GATE), part_of="hmops::mega_gate"
 )
+open_to_kernels(route_op, restricted_route_op, rules=["jvp"])
