@@ -211,3 +211,18 @@ def test_lora_on_every_projection(dropout):
     patched, inputs = patch(copy.deepcopy(stock)), padded()
     assert attends_sparsely(patched, **inputs) == (dropout == 0)
     assert_same_step(patched.train(dropout == 0), stock.train(dropout == 0), **inputs)
+
+
+@pytest.mark.parametrize("kind", ["deepseek_v4", "deepseek_v32"])
+def test_offsets_mark_documents_whose_positions_run_on(kind):
+    model, tokens = pair(kind)[1], batch(1, 20)["input_ids"]
+    packed = model(tokens, position_ids=torch.arange(20)[None], cu_seq_lens_q=torch.tensor([0, 5, 20]))
+    assert_close(packed.logits[:, 5:], model(tokens[:, 5:]).logits, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["deepseek_v4", "deepseek_v32"])
+def test_offsets_may_count_the_real_tokens_alone(kind):
+    model, inputs = pair(kind)[1], padded(12, ((0, 8), (3, 12)))
+    real = inputs["attention_mask"].bool()
+    found = model(**inputs, cu_seq_lens_q=torch.tensor([0, 8, 17]))
+    assert_close(found.logits[real], model(**inputs).logits[real], rtol=1e-4, atol=1e-4)

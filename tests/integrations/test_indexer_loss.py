@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import CheckpointImpl, checkpoint_wrapper
 from torch.testing import assert_close
 from torch.utils._pytree import tree_map
 from transformers.models.deepseek_v4 import modeling_deepseek_v4 as v4
@@ -168,3 +168,19 @@ def test_refusals(kind, options, message):
     with pytest.raises(ValueError, match=message):
         patch(model, **options)
     assert not any("hmops" in type(module).__module__ for module in model.modules())
+
+
+@two_kinds
+def test_a_reentrant_wrapper_around_each_layer_changes_no_gradient(kind):
+    model, inputs = learner(kind), batch() | {"use_cache": False}
+    expected = list(gradients(model, **inputs).values())
+    wrapped = [checkpoint_wrapper(layer, CheckpointImpl.REENTRANT) for layer in model.model.layers]
+    model.model.layers = torch.nn.ModuleList(wrapped)
+    assert_close(list(gradients(model, **inputs).values()), expected)
+
+
+def test_a_hook_that_drops_a_layers_term_is_refused():
+    model = learner("deepseek_v4")
+    model.model.layers[1].register_forward_hook(lambda layer, args, outputs: outputs[0])
+    with pytest.raises(TypeError, match="ends in its KL term"):
+        model(**batch())

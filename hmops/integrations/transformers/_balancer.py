@@ -40,7 +40,7 @@ class LoadBalancer(TrainerCallback):
         totals = torch.cat([load.to(loads[0].device) for load in loads])
         if dist.is_available() and dist.is_initialized():
             dist.all_reduce(totals, group=self.group)
-        excesses = []
+        excesses, used = [], 0
         for router, load in zip(routers, totals.split([len(load) for load in loads]), strict=True):
             above_mean = load * len(load) - load.sum()  # in integers, which do not round
             if router.e_score_correction_bias.element_size() < 4:  # in which a step would be rounded away
@@ -48,7 +48,8 @@ class LoadBalancer(TrainerCallback):
             bias = router.e_score_correction_bias
             bias.sub_(above_mean.sign().to(bias), alpha=self.rate)
             excesses.append(above_mean.max() / load.sum().clamp(min=1))
-        self.imbalance = torch.stack(excesses).mean().item()
+            used += bool(load.any())  # peft keeps an idle twin of a router in modules_to_save
+        self.imbalance = (torch.stack(excesses).sum() / max(used, 1)).item()
         return self.imbalance
 
     def remove(self) -> None:

@@ -1,5 +1,6 @@
 """The stack of layers, which decides for each call whether attention runs on the ops."""
 
+import contextlib
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from hmops.core.choice import warn_once
 from hmops.integrations.transformers._documents import Documents, find_restarts
 from hmops.integrations.transformers._hooks import is_watched
 from hmops.integrations.transformers._indexer_loss import Model, Tally
+from hmops.integrations.transformers._layers import Layer
 from hmops.integrations.transformers._sparse import SparseAttention
 
 _LINEAR = "linear_attention"
@@ -20,6 +22,10 @@ _LINEAR = "linear_attention"
 def attending_layers(decoder: Any) -> list[Any]:
     """Those whose attention is given the mask that `Documents` replace."""
     return [layer for layer, kind in zip(decoder.layers, decoder.config.layer_types, strict=False) if kind != _LINEAR]
+
+
+def _wraps_a_layer(module: Any) -> bool:
+    return not isinstance(module, Layer) and any(isinstance(inner, Layer) for inner in module.modules())
 
 
 class Decoder(Model):
@@ -45,13 +51,21 @@ class Decoder(Model):
             masks["compression"] = documents.counts  # from which DeepSeek-V4 takes its default positions
         if _LINEAR in self.config.layer_types:
             masks[_LINEAR] = create_recurrent_attention_mask(self.config, tokens, mask)
-        if arguments.get("position_ids") is None and arguments.get("cu_seq_lens_q") is not None:
+        # Compressed entries take their positions within the document, so the queries must too.
+        needs_positions = arguments.get("position_ids") is None or "compression" in masks
+        if needs_positions and arguments.get("cu_seq_lens_q") is not None:
             arguments["position_ids"] = documents.positions
         if documents.is_packed:  # a cache holds one sequence for each row
             arguments["use_cache"] = False
         if tally is not None:
             arguments["tally"], tally.tokens = tally, documents.counts[:, -1]
-        return super()._compute(**arguments | {"attention_mask": masks})
+        if tally is None or torch.compiler.is_compiling():
+            return super()._compute(**arguments | {"attention_mask": masks})
+        with contextlib.ExitStack() as hooks:  # the term must leave a layer's wrapper as an output too
+            for wrapper in filter(_wraps_a_layer, self.layers):
+                hooks.enter_context(wrapper.register_forward_pre_hook(tally.ask, with_kwargs=True))
+                hooks.enter_context(wrapper.register_forward_hook(tally.take))
+            return super()._compute(**arguments | {"attention_mask": masks})
 
     def _starts_afresh(self, arguments: dict[str, Any]) -> bool:
         """The ops can fill an empty cache, but not read one."""
@@ -69,7 +83,9 @@ class Decoder(Model):
         use_cache = self.config.use_cache if arguments.get("use_cache") is None else arguments["use_cache"]
         has_window = "indexed_attention" not in self.config.layer_types
         at_gaps = has_window and arguments.get("attention_mask") is None and not use_cache
-        return find_restarts(tokens, position_ids, arguments.get("cu_seq_lens_q"), at_gaps)
+        return find_restarts(
+            tokens, position_ids, arguments.get("cu_seq_lens_q"), at_gaps, arguments.get("attention_mask")
+        )
 
     def _obstacle(self, documents: Documents | None, tally: Tally | None, arguments: dict[str, Any]) -> str | None:
         if documents is None:

@@ -65,11 +65,16 @@ def rows_at(values: Tensor, places: Tensor) -> Tensor:
     return values[batch, places.clamp(0, values.shape[1] - 1)]
 
 
-def find_restarts(tokens: Tensor, position_ids: Tensor | None, offsets: Tensor | None, at_gaps: bool) -> Tensor | None:
+def find_restarts(
+    tokens: Tensor, position_ids: Tensor | None, offsets: Tensor | None, at_gaps: bool, mask: Tensor | None
+) -> Tensor | None:
     """Where documents begin: at `offsets` into the flattened batch, or else where the positions do not rise."""
     rows, length = tokens.shape[:2]
     if offsets is not None:
         places = torch.arange(rows * length, device=offsets.device)
+        if mask is not None:  # flash attention's offsets count the real tokens alone
+            counts = (mask != 0).flatten().cumsum(0).to(offsets.device)
+            places = (counts - 1).where(offsets[-1] == counts[-1], places)
         return (torch.searchsorted(offsets, places, right=True) > torch.searchsorted(offsets, places)).view(
             rows, length
         )

@@ -24,6 +24,18 @@ class Tally:
         if kl is not None:
             self.kl = kl if self.kl is None else self.kl + kl
 
+    def ask(self, wrapper: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """A pre-forward hook, after which the layer leaves its term among the outputs."""
+        return args, {name: value for name, value in kwargs.items() if name != "tally"} | {"indexer_stage": self.stage}
+
+    def take(self, layer: Any, args: Any, outputs: Any) -> Any:
+        """A forward hook, which takes that term off."""
+        if not isinstance(outputs, tuple):
+            raise TypeError("with indexer_loss a layer returns a tuple that ends in its KL term, and a hook must too")
+        *outputs, term = outputs
+        self.add(term)
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
 
 def _with_a_field(stock: type) -> type:
     """A key that is no field would break whoever rebuilds the output, as FSDP and DDP do."""

@@ -25,9 +25,7 @@ class Layer(Part):
     def __call__(self, *args: Any, tally: Tally | None = None, **kwargs: Any) -> Any:
         if tally is None:
             return super().__call__(*args, **kwargs)
-        *outputs, term = super().__call__(*args, indexer_stage=tally.stage, **kwargs)
-        tally.add(term)
-        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+        return tally.take(self, args, super().__call__(*args, indexer_stage=tally.stage, **kwargs))
 
     def forward(self, *args: Any, indexer_stage: str | None = None, **kwargs: Any) -> Any:
         if indexer_stage is None:
