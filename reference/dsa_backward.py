@@ -41,7 +41,9 @@ def jvp_from_gradients(*inputs: str) -> Callable[..., Tensor]:
     def jvp(vjp: Callable[..., Any], wanted: Any, **call: Any) -> Tensor:
         ones = call[inputs[0]].new_ones(wanted.d_kl.shape, dtype=wanted.d_kl.dtype)
         total = torch.zeros_like(ones)
-        for name, gradient in zip(inputs, vjp(d_kl=ones), strict=True):
+        # The gradients of a sum over many tokens would overflow float16.
+        widened = {name: call[name].float() for name in inputs if call[name].dtype == torch.float16}
+        for name, gradient in zip(inputs, vjp(d_kl=ones, **widened), strict=True):
             if gradient is not None:
                 tangent = call[f"d_{name}"].to(ones.dtype)
                 tangent = tangent.where(tangent.isfinite() | (gradient != 0), 0)  # padding may hold NaN

@@ -51,7 +51,8 @@ def moe_token_unpermute_vjp(
 
 
 def _halves(x: Tensor, limit: float | None) -> tuple[Tensor, Tensor]:
-    gate, up = wide(x).unflatten(-1, (2, x.shape[-1] // 2)).unbind(-2)
+    x, half = wide(x), x.shape[-1] // 2
+    gate, up = x.narrow(-1, 0, half), x.narrow(-1, half, half)
     return (gate, up) if limit is None else (gate.clamp(max=limit), up.clamp(-limit, limit))
 
 

@@ -292,17 +292,11 @@ def dsa_kl_loss_vjp(
 
 def dsa_kl_loss_hvp(index_query: Tensor, index_key: Tensor, **call: Any) -> tuple[Tensor, Tensor, Tensor]:
     index_bank, t_bank = bank_of(index_key), bank_of(call["t_index_key"])
-    rows = (
-        flat(index_query, 2),
-        flat(call["t_index_query"], 2),
-        flat(call["merge_weight"], 1),
-        flat(call["t_merge_weight"], 1),
-    )
+    rows = [flat(index_query, 2), flat(call["t_index_query"], 2)]
+    rows += [flat(call["merge_weight"], 1), flat(call["t_merge_weight"], 1)]
     bank, queries = bank_of(joined(call["key"], call["key_rope"])), flat(joined(call["query"], call["query_rope"]), 2)
-    statistics, cost = (
-        (flat(call["softmax_max"], 1), flat(call["softmax_sum"], 1)),
-        sum((*queries.shape[1:], *rows[0].shape[1:])),
-    )
+    statistics = flat(call["softmax_max"], 1), flat(call["softmax_sum"], 1)
+    cost = sum((*queries.shape[1:], *rows[0].shape[1:]))
     walk = call["topk_indices"], call["actual_seq_qlen"], call["actual_seq_kvlen"], call["compress_ratio"], cost
     of_bank, of_queries, of_weights = torch.zeros_like(index_bank), Whole(index_query), Whole(index_query)
     for piece in pieces(index_query, index_key, *walk):

@@ -92,8 +92,8 @@ def define_op(
         check_values: Raises ValueError for bad values. It runs when `host_inputs` are on the CPU, or
             HMOPS_CHECK_VALUES=1.
         jvp: A tangent for each output, from the tangents `d_<input>`; by default `forward` is differentiated. It may
-            call ops by `bind(op, *args)`, and this op's backward by `vjp(**changed)`. If the VJP rule too asks for
-            `bind`, or for `needs`, the names of the inputs to serve, there is no backward primitive.
+            call ops by `bind(op, *args)`, and this op's backward by `vjp(**changed)`. The VJP rule may then ask for
+            `bind` too, and for `needs`, the names of the inputs to serve, but then has no kernels.
         hvp: The tangents of the gradients, from the cotangents and the tangents `t_<name>` of what `vjp` reads; then
             a result for each float output that `vjp` reads. With `jvp`, it gives every Hessian-vector product.
         saved_for: `{input: inputs}` saves the first only if one of the others needs a gradient. Else `vjp` gets zeros.
@@ -126,7 +126,7 @@ def define_op(
     if jvp and not vjp:
         raise ValueError(f"{name}: jvp needs a vjp too")
     seeded = inspect.signature(vjp).parameters if vjp else {}
-    binds = jvp and any(p.name in ("bind", "needs") or p.kind is p.VAR_KEYWORD for p in seeded.values())
+    binds = jvp and bool({"bind", "needs"} & seeded.keys())
     if hvp and (not jvp or binds):
         raise ValueError(f"{name}: hvp needs a jvp too, and a vjp that binds no op")
     if strays := set(detached) - set(outputs):
@@ -200,20 +200,31 @@ def define_op(
         stages=stages,
     )
     common: Any = primitive, differentiable, varying, broadcasts, pinned, saved_for
-    derivatives = FromReference(*common)
-    if vjp and jvp and binds:
-        vjp_rule = Rule(name, vjp, [*names, *(f"d_{output}" for output in outputs), "needs", "bind"])
-        jvp_rule = Rule(name, jvp, [*names, *(f"d_{source}" for source in differentiable), "bind"])
-        derivatives = FromOtherOps(*common, vjp_rule=vjp_rule, jvp_rule=jvp_rule)
-    elif vjp:
-        hidden = *detached, *residuals
-        backward = primitive.backward = backward_of(primitive, vjp, hidden, passthrough, vjp_flops, vjp_stages)
-        # In double backward, the JVP rule has only what the backward has saved.
-        primitive.jvp = jvp and jvp_of(primitive, jvp, outputs, hidden, backward.unsaved if hvp else frozenset())
-        primitive.hvp = hvp and hvp_of(primitive, hvp, varying, hidden)
-        derivatives = (WithJvp if jvp else FromBackwardPrimitive)(*common, backward=backward)
     defaults = {key: p.default for key, p in declared.items() if key in names and p.default is not p.empty}
-    return _install(primitive, derivatives, len(outputs), defaults, next(iter(passthrough.values()), None))
+    if vjp is None:
+        return _install(primitive, FromReference(*common), len(outputs), defaults, None)
+
+    def install_with_backward() -> Op:
+        hidden = *detached, *residuals
+        backward = backward_of(primitive, vjp, hidden, passthrough, vjp_flops, vjp_stages)
+        derivatives = (WithJvp if jvp else FromBackwardPrimitive)(*common, backward=backward)
+        # In double backward, the JVP rule has only what the backward has saved.
+        unsaved = backward.unsaved if hvp else frozenset()
+        pushes = jvp and jvp_of(primitive, backward, jvp, outputs, hidden, unsaved)
+        curves = hvp and hvp_of(primitive, backward, hvp, varying, hidden)
+        _check_free(name, backward.qualname)
+        primitive.backward, primitive.jvp, primitive.hvp = backward, pushes, curves
+        return _install(primitive, derivatives, len(outputs), defaults, next(iter(passthrough.values()), None))
+
+    asked = {*seeded, *(inspect.signature(jvp).parameters if jvp else ())}
+    if not jvp or hvp or passthrough or (not binds and asked & {"vjp", "wanted", *outputs}):
+        return install_with_backward()
+    # With nothing for a backward primitive to do yet, both rules run in the open.
+    vjp_rule = Rule(name, vjp, [*names, *(f"d_{output}" for output in outputs), "needs", "bind"])
+    jvp_rule = Rule(name, jvp, [*names, *(f"d_{source}" for source in differentiable), "bind"])
+    op = _install(primitive, FromOtherOps(*common, vjp_rule=vjp_rule, jvp_rule=jvp_rule), len(outputs), defaults, None)
+    op._add_backward = None if binds else install_with_backward
+    return op
 
 
 def define_accumulating_op(
@@ -246,7 +257,7 @@ def open_to_kernels(*ops: Op, rules: Sequence[str] = ("jvp", "hvp")) -> None:
     """Make primitives of these ops' rules, for kernels that the built-in backends list."""
     for op in ops:
         for rule in rules:
-            op._open_to_kernels(rule)
+            op._open_to_kernels(getattr(op._forward, rule))
 
 
 def ops_with_examples() -> list[Op]:
@@ -258,10 +269,7 @@ def _install(
 ) -> Op:
     """A faulty definition has been refused by now, so it cannot cost the op that it would replace."""
     name, backward = primitive.qualname, primitive.backward
-    own = [op.name() for op in entries[name].ops] if name in entries else []
-    for qualname in filter(None, (name, backward.qualname if backward else None, source and f"{name}_passthrough")):
-        if qualname not in own and is_taken(qualname):
-            raise ValueError(f"define_op: {name} needs the name {qualname}, which another op has")
+    _check_free(name, name, *[f"{name}_passthrough"] * (source is not None))
     if name in entries:
         entries.pop(name).remove()
     entry = entries[name] = Entry(name)
@@ -278,6 +286,13 @@ def _install(
     op = Op(primitive, derivatives, output_count, defaults, fused, edition)
     vars(_defined.setdefault(name, op)).update(vars(op))  # whoever holds the old op now holds the new one
     return _defined[name]
+
+
+def _check_free(name: str, *qualnames: str) -> None:
+    own = [op.name() for op in entries[name].ops] if name in entries else []
+    for qualname in qualnames:
+        if qualname not in own and is_taken(qualname):
+            raise ValueError(f"define_op: {name} needs the name {qualname}, which another op has")
 
 
 def _check_name(name: str) -> None:

@@ -12,6 +12,7 @@ from hmops.core.autograd import Options, Tensors
 from hmops.core.checks import check_dtype, check_shape
 from hmops.core.primitive import Primitive, is_float, spec_of, zeros_like_spec
 from hmops.core.signature import Rule, as_tuple
+from hmops.core.torch_internals import view_root
 from hmops.core.tracing import autocast_neutralised, run_reference
 
 
@@ -91,6 +92,18 @@ def primals_and_tangents(names: Sequence[str], args: Sequence[Any], tangents: Te
     return values
 
 
+def unshared(results: Sequence[Tensor | None], args: Sequence[Any]) -> list[Tensor | None]:
+    """A rule may hand back an input's own tangent, which a change in place of the output would then spoil."""
+    taken = [view_root(arg) for arg in args if isinstance(arg, Tensor)]
+    fresh: list[Tensor | None] = []
+    for result in results:
+        if result is not None:
+            result = result.clone() if any(view_root(result) is root for root in taken) else result
+            taken.append(view_root(result))
+        fresh.append(result)
+    return fresh
+
+
 def _tangent_of(dual: Tensor) -> Tensor | None:
     tangent = unpack_dual(dual, level=0).tangent
     # A copy, because the reference may hand back an input's own tangent, or one tangent for two outputs.
@@ -164,4 +177,5 @@ class FromOtherOps(FromReference):
 
     def jvp(self, args: Sequence[Any], outputs: Tensors, tangents: Tensors, options: Options) -> Tensors:
         values = dict.fromkeys(f"d_{name}" for name in self.inputs) | {"bind": options.bind_op}
-        return as_tuple(self.jvp_rule(values | primals_and_tangents(self.primitive.names, args, tangents, "d_")))
+        values |= primals_and_tangents(self.primitive.names, args, tangents, "d_")
+        return unshared(as_tuple(self.jvp_rule(values)), list(values.values()))

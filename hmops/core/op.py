@@ -12,7 +12,7 @@ from hmops.core.checks import check_convertible
 from hmops.core.compile_cache import key_by_presence
 from hmops.core.derivatives import FromReference
 from hmops.core.execution import forget_plans
-from hmops.core.explicit import of_derivative
+from hmops.core.explicit import ByTransposing, of_derivative
 from hmops.core.primitive import Primitive
 from hmops.core.registration import entries, forget_compiled_code, is_taken
 from hmops.core.saved import Saved
@@ -47,6 +47,7 @@ class Op:
         self._output_count = output_count
         self._defaults = defaults
         self._passthrough = passthrough
+        self._add_backward: Callable[[], Op] | None = None
 
     def __repr__(self) -> str:
         return f"<hmops op {self._forward.qualname}>"
@@ -113,6 +114,8 @@ class Op:
             raise ValueError(f"{self.__name__}.jvp: expected a tangent or None for each of {varied}, not all None")
         given = self._positional(tuple(args), {})
         moved = {self._names.index(name): t for name, t in zip(varied, tangents, strict=True) if t is not None}
+        if absent := [self._names[i] for i in moved if given[i] is None]:
+            raise ValueError(f"{self.__name__}.jvp: {absent[0]} is None, so its tangent must be None")
 
         def call(*primals: Tensor) -> tuple[list[Tensor], tuple[Tensor, ...]]:
             changed = dict(zip(moved, primals, strict=True))
@@ -177,34 +180,41 @@ class Op:
         self, backend: str, *, device: str | None = None, declines: Declines | None = None
     ) -> Callable[[Function], Function]:
         """Decorate a backward kernel. It may ask for what the VJP rule asks for, and for residuals."""
-        if self._forward.backward is None:
-            raise TypeError(f"{self.__name__} has no backward primitive")
-        return _registrar(self._forward.backward, backend, device, declines)
+        return _registrar(self._derivative("backward"), backend, device, declines)
 
     def register_jvp_kernel(
         self, backend: str, *, device: str | None = None, declines: Declines | None = None
     ) -> Callable[[Function], Function]:
         """Decorate a kernel for the `jvp` rule. It takes every tangent, and may also ask for residuals."""
-        return _registrar(self._open_to_kernels("jvp"), backend, device, declines)
+        return _registrar(self._derivative("jvp"), backend, device, declines)
 
     def register_hvp_kernel(
         self, backend: str, *, device: str | None = None, declines: Declines | None = None
     ) -> Callable[[Function], Function]:
         """Decorate a kernel for the `hvp` rule, likewise. Of the cotangents' tangents it takes those of the rule."""
-        return _registrar(self._open_to_kernels("hvp"), backend, device, declines)
+        return _registrar(self._derivative("hvp"), backend, device, declines)
 
-    def _open_to_kernels(self, kind: str) -> Primitive:
+    def _derivative(self, kind: str) -> Primitive:
+        """The primitive that takes the kernels of this kind. It is made if the op has so far done without."""
+        if self._add_backward and kind != "hvp":
+            self._add_backward()
+        primitive: Primitive | None = getattr(self._forward, kind)
+        if primitive is None:
+            missing = "backward primitive" if kind == "backward" else f"{kind} rule beside a backward primitive"
+            raise TypeError(f"{self.__name__} has no {missing}")
+        if not primitive.is_registered:
+            self._open_to_kernels(primitive)
+            forget_compiled_code()
+        return primitive
+
+    def _open_to_kernels(self, tangent: Primitive) -> None:
         """Make the `jvp` or `hvp` rule an opaque primitive. Autograd then saves only its arguments."""
-        tangent: Primitive | None = getattr(self._forward, kind)
-        if tangent is None or self._derivatives is None:
-            raise TypeError(f"{self.__name__} has no {kind} rule beside a backward primitive")
-        if not tangent.is_registered:
-            if is_taken(tangent.qualname):
-                raise ValueError(f"{self.__name__} needs the name {tangent.qualname}, which another op has")
-            derivatives = FromReference(**of_derivative(self._derivatives, tangent))
-            entries[self._forward.qualname].register_derivative(tangent, derivatives)
-            key_by_presence(tangent.qualname)
-        return tangent
+        assert self._derivatives is not None
+        if is_taken(tangent.qualname):
+            raise ValueError(f"{self.__name__} needs the name {tangent.qualname}, which another op has")
+        derivatives = ByTransposing(**of_derivative(self._derivatives, tangent), forward=self._derivatives)
+        entries[self._forward.qualname].register_derivative(tangent, derivatives)
+        key_by_presence(tangent.qualname)
 
 
 def _registrar(
@@ -218,8 +228,6 @@ def _registrar(
         primitive.kernels[backend] = Kernel(kernel, declines), device or {"cpu": "cpu", "cann": "npu"}.get(backend)
         backends.known_names.add(backend)
         forget_plans()
-        if primitive.is_tangent:
-            forget_compiled_code()
         return kernel
 
     return register

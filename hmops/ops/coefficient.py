@@ -6,13 +6,18 @@ from torch import Tensor
 from hmops.core.checks import check_range, check_shape
 
 
-def weighted_mean(name: str, sums: Tensor, coefficient: float | Tensor, tokens: Tensor | int) -> Tensor:
-    """The total of `sums`, times the coefficient that is called `name`, over `tokens`."""
+def check_coefficient(name: str, coefficient: float | Tensor) -> None:
     if isinstance(coefficient, Tensor):
         check_shape(name, coefficient)
-        coefficient = coefficient.to(sums.dtype)
     elif not torch.compiler.is_compiling():  # where a check would make each new value recompile
         check_range(name, coefficient)
+
+
+def weighted_mean(sums: Tensor, coefficient: float | Tensor, tokens: Tensor | int) -> Tensor:
+    """The total of `sums`, times the coefficient, over `tokens`."""
+    if isinstance(coefficient, Tensor):
+        coefficient = coefficient.to(sums.dtype)
+    elif not torch.compiler.is_compiling():
         coefficient = float(coefficient)
     # torch cannot scale an empty vmap of scalars, and a coefficient in float16 must not be divided in that dtype.
     return (sums.unsqueeze(-1) * coefficient / tokens).sum()

@@ -152,7 +152,7 @@ class Trial:
                 # A backward that reads a rounded output does not excuse the forward.
                 deviations = (*self._measure(outputs, (), True), *deviations[len(outputs) :])
             draw = functools.partial(random_like, generator=torch.Generator().manual_seed(2))
-            for call in forward_calls:
+            for call in forward_calls if outputs or name in BUILT_IN else self._reference_calls():
                 for tangent, args in tangent_calls(call, name, draw):
                     deviations += self._compare_tangent(name, tangent, args, call.batch_dims)
         except Exception as error:
@@ -160,6 +160,13 @@ class Trial:
         if declined is None and not (calls and outputs):
             raise ValueError(f"{self.call.name} returns no result of an op made with define_op")
         return Comparison(name, deviations, declined)
+
+    def _reference_calls(self) -> list[observers.Call]:
+        """For a backend that has tangents' kernels, but none for the forward."""
+        calls: list[observers.Call] = []
+        with backend(REFERENCE), torch.enable_grad(), observers.observe(calls.append):
+            self.call(*self.call.leaves(self.call.tensors))
+        return [call for call in calls if call.primitive.jvp]
 
     def _compare_tangent(
         self, name: str, tangent: Primitive, args: list[Any], batch_dims: int

@@ -1,6 +1,8 @@
 """`jvp` and `hvp` rules beside a backward primitive, and their kernels."""
 
 import io
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -84,6 +86,55 @@ def test_a_wrong_rule_is_caught(rules, order):
         check_grads(defined(**rules), planted.operands())
 
 
+def test_a_wrong_kernel_is_caught_behind_a_right_one():
+    op = with_kernels()
+    op.register_jvp_kernel("second")(lambda d_x, d_w, x, w: 2 * push(d_x, d_w, x, w))
+    with pytest.raises(AssertionError, match="backend second: d_y"):
+        check_backends(op, planted.operands())
+
+
+def test_a_kernel_that_is_wrong_without_a_tangent_is_caught():
+    def kernel(d_x: Tensor | None, d_w: Tensor | None, x, w):
+        return push(0 if d_x is None else d_x, 1 if d_w is None else d_w, x, w)
+
+    with pytest.raises(AssertionError, match="d_y of"):
+        check_backends(with_kernels(jvp=kernel), planted.operands())
+
+
+@pytest.mark.parametrize(
+    ("rule", "message"), [(lambda vjp, d_x: vjp(dy=d_x), "gives vjp dy"), (lambda d_x: (d_x, d_x), "gave 2 results")]
+)
+def test_a_slip_in_a_rule_is_reported(rule, message):
+    with pytest.raises(TypeError, match=message):
+        defined(jvp=rule).jvp(planted.operands(), planted.operands())
+
+
+def test_without_kernels_for_its_derivatives_an_op_runs_both_rules_in_the_open():
+    """Released programs rely on all of this."""
+    seen = []
+
+    def tangent(d_x, d_w, x, w):
+        seen.append(d_w)
+        return push(d_x, 0 if d_w is None else d_w, x, w)
+
+    op, (x, w) = defined(tangent, None), planted.operands()
+    op.register_kernel("planted")(planted.forward)
+    check_backends(op, (x, w), backends=["planted"])
+    op.jvp((x, w), (x, None))
+    assert seen == [None]
+    assert not hasattr(getattr(torch.ops, op.primitive.namespace), f"{op.__name__}_backward")
+
+
+def test_a_jvp_rule_goes_with_a_backward_kernel():
+    op, (x, w) = defined(hvp=None), planted.operands()
+    op.register_kernel("planted")(planted.forward)
+    op.register_vjp_kernel("planted")(planted.vjp)
+    with observe((calls := []).append):
+        grad(lambda x: op(x, w).sum())(x)
+    assert [call.backend for call in calls] == ["planted", "planted"]
+    check_grads(op, (x, w))
+
+
 def test_a_kernel_must_take_every_tangent():
     with pytest.raises(TypeError, match="the planted kernel does not take d_w"):
         with_kernels(jvp=lambda d_x: d_x).jvp(planted.operands(), planted.operands())
@@ -137,6 +188,8 @@ def test_op_jvp():
     assert_close(vmap(lambda t: op.jvp(args, (t,))[1][0])(logits.cos()[None])[0], d_weights)
     with pytest.raises(ValueError, match=r"a tangent or None for each of \('logits',\)"):
         op.jvp(args, (logits, logits))
+    with pytest.raises(ValueError, match="probs is None"):
+        hmops.primitives.moe_token_unpermute.jvp((logits, torch.arange(3).int(), None), (logits, logits))
 
 
 def test_rules_that_are_missing_are_reported():
@@ -155,7 +208,7 @@ def test_explain_tells_where_tangents_run():
     assert places(hmops.sinkhorn, torch.ones(2, 2)) == ["cpu", "cpu"]
     assert places(hmops.sinkhorn, torch.ones(2, 2).double()) == ["rule", "rule"]
     assert places(hmops.grouped_matmul, x, torch.ones(1, x.shape[1], 2), None, [1]) == ["rule", "rule"]
-    assert places(defined(hvp=None), x, w) == ["rule", "reference"]
+    assert places(defined(lambda wanted, **call: None, None), x, w) == ["rule", "reference"]
     assert places(with_kernels(), x, w) == ["planted", "planted"]
     assert "hmops::sinkhorn_hvp runs on cpu" in str(hmops.explain(hmops.sinkhorn, torch.ones(2, 2)))
 
@@ -182,3 +235,8 @@ def test_a_tangent_is_exported():
     torch.export.save(torch.export.export(Module(), operands).run_decompositions({}), stored := io.BytesIO())
     stored.seek(0)
     assert_close(torch.export.load(stored).module()(*operands[::-1]), Module()(*operands[::-1]))
+
+
+def test_importing_hmops_discards_no_compiled_code():
+    program = "import torch._dynamo; torch.compiler.reset = None; import hmops"
+    subprocess.run([sys.executable, "-c", program], check=True)

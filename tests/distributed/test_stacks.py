@@ -93,7 +93,7 @@ def _reset_with_one_seed():
         if type(module).__name__.removeprefix("FSDP") in hmops.nn.__all__:
             module.reset_parameters()
     for name, parameter in model.named_parameters():
-        if parameter.ndim > 1:
+        if parameter.ndim > 1 and not name.endswith("position_bias"):  # which starts as zeros
             dist.all_gather_object(parts := [None] * 4, tuple(parameter.to_local().flatten().tolist()))
             assert len(set(parts)) == (4 if "experts" in name else 2), name
             assert "experts" in name or parts[:2] == parts[2:]

@@ -84,7 +84,8 @@ def test_saved_crosses_from_one_vmap_to_another(op):
 def test_each_half_compiles(op):
     args, compiled = arguments(op), functools.partial(torch.compile, backend="aot_eager", fullgraph=True)
     outputs, saved = compiled(op.fwd)(*args)
-    assert_close((outputs, compiled(op.bwd)(saved, seeds_for(outputs))), both_ways(op, *args))
+    gradients = compiled(op.bwd)(saved, seeds_for(outputs))
+    assert_close((outputs, tuple(g for g in gradients if g is not None)), both_ways(op, *args))
 
 
 def test_per_sample_gradients_by_the_pair_compile_as_one_graph():

@@ -54,11 +54,30 @@ def reverse_over_reverse(op, argnums):
     return grad(along, op.argnums)
 
 
+def transposed_double_backward(op, argnums):
+    def program(*args):
+        def loss(*leaves):
+            return op.loss(*[dict(zip(argnums, leaves, strict=True)).get(i, arg) for i, arg in enumerate(args)])
+
+        leaves = tuple(args[i] for i in argnums)
+        return torch.autograd.functional.hvp(loss, leaves, tuple(pattern(x, 1) for x in leaves))[1]
+
+    return program
+
+
+def reverse_over_forward(op, argnums):
+    def along(*args):
+        return jvp(lambda *xs: op.loss(*xs, *args[op.count :]), args[: op.count], directions(op, args))[1]
+
+    return grad(along, argnums)
+
+
 def directions(op, args):
     return tuple(pattern(x, 1) for x in args[: op.count])
 
 
 PRODUCTS = [forward_over_reverse, double_backward, reverse_over_reverse]
+TRANSPOSED = [transposed_double_backward, reverse_over_forward]
 each_way = pytest.mark.parametrize("way", [forward_mode, *PRODUCTS])
 
 
@@ -92,7 +111,7 @@ def references_called(program, args):
     return in_the_open | {call.primitive.name for call in calls if call.backend == "reference"}, calls
 
 
-@each_way
+@pytest.mark.parametrize("way", [forward_mode, *PRODUCTS, *TRANSPOSED])
 @pytest.mark.parametrize("layer", LAYERS, ids=lambda record: record.name)
 def test_no_reference_is_called(layer, way):
     op = Subject(layer)
@@ -130,6 +149,20 @@ def test_products_are_mapped_and_compiled(layer):
     product = forward_over_reverse(op, op.argnums)
     op.check(vmap(product), op.stacked(2))
     op.check(torch.compile(product, backend="aot_eager", fullgraph=True), plain=product)
+
+
+@pytest.mark.parametrize("way", TRANSPOSED)
+def test_transposed_products(float64_op, way):
+    for argnums in float64_op.argnums, float64_op.argnums[-1:]:
+        float64_op.check(way(float64_op, argnums), tolerance=2e-4)
+
+
+@pytest.mark.parametrize("layer", LAYERS, ids=lambda record: record.name)
+def test_vectorised_hessians(layer):
+    op = Subject(layer)
+    first, *rest = op.args(tokens=2)
+    found = [torch.autograd.functional.hessian(lambda x: op.loss(x, *rest), first, vectorize=v) for v in (True, False)]
+    torch.testing.assert_close(*found)
 
 
 @each_way
@@ -170,6 +203,16 @@ OVER_PAIRS = [
 ]
 
 
+def test_the_tangent_of_a_loss_over_many_tokens_does_not_overflow_float16():
+    def pushed(dtype):
+        ones, first = torch.ones(1, 1024, 1, 4, dtype=dtype), torch.zeros(1, 1024, 1, 4, dtype=dtype)
+        first[0, 0] = 1
+        queries, weights = 20 * ones.expand(-1, -1, 4, -1), torch.ones(1, 1024, 4)
+        return jvp(lambda keys: dense_loss(queries, keys, weights, ones, 10 * first), (ones / 128,), (first,))[1][0]
+
+    torch.testing.assert_close(pushed(torch.float16), pushed(torch.float32))
+
+
 def peak_bytes(program, args):
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         program(*args)
@@ -177,7 +220,7 @@ def peak_bytes(program, args):
     return max(itertools.accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))
 
 
-@each_way
+@pytest.mark.parametrize("way", [forward_mode, *PRODUCTS, *TRANSPOSED])
 @pytest.mark.parametrize("record", OVER_PAIRS, ids=lambda record: record.name)
 def test_memory_is_linear_in_the_sequence(record, way, monkeypatch):
     op = Subject(record)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from hmops.core.checks import check_shape, check_tensor, reported_as
 from hmops.core.torch_internals import under_torch_func
-from hmops.ops.coefficient import weighted_mean
+from hmops.ops.coefficient import check_coefficient, weighted_mean
 from hmops.ops.dsa.primitives import attention_lse_op, indexer_lse_op, kl_op
 from hmops.ops.index_lists import IndexList, as_index_tensor
 
@@ -56,6 +56,7 @@ def dsa_dense_indexer_kl_loss(
     attention's `softmax_max` and `softmax_sum` [Nkv, Tq, N/Nkv]. Statistics given as None are computed here.
     """
     op = "dsa_dense_indexer_kl_loss"
+    check_coefficient(f"{op}: loss_coefficient", loss_coefficient)
     indexer = index_query, index_key, head_weights
     teacher = query, key, query_rope, key_rope
     lengths = _document_ends(op, index_query, index_key, query_lengths, key_lengths, layout)
@@ -76,7 +77,7 @@ def dsa_dense_indexer_kl_loss(
         tokens: Tensor | int = count[0] if stays else count.to(kl.device)
     else:
         tokens = max(index_query.shape[0] * (index_query.shape[1] if layout == "BSND" else 1), 1)
-    return weighted_mean(f"{op}: loss_coefficient", kl, loss_coefficient, tokens)
+    return weighted_mean(kl, loss_coefficient, tokens)
 
 
 def _document_ends(

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from hmops.core.checks import INTEGERS, check_dtype, check_floats, check_range, check_shape
-from hmops.core.define import define_op
+from hmops.core.define import define_op, open_to_kernels
 from hmops.kernels.interface import Spec
 from hmops.ops.dsa import stages
 from hmops.ops.index_lists import check_ends
@@ -213,4 +213,5 @@ indexer_lse_op.register_kernel("reference")(dsa_chunked.dsa_dense_indexer_lse)
 attention_lse_op.register_kernel("reference")(dsa_chunked.dsa_dense_attention_lse)
 kl_op.register_kernel("reference")(dsa_chunked.dsa_dense_indexer_kl_loss)
 kl_op.register_vjp_kernel("reference")(backward_from(dsa_chunked.dsa_dense_indexer_kl_loss))
+open_to_kernels(kl_op, rules=["hvp"])
 kl_op.register_hvp_kernel("reference")(dsa_chunked.dsa_dense_indexer_kl_loss_hvp)

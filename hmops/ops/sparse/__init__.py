@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from hmops.core.checks import check_shape, check_tensor
-from hmops.ops.coefficient import weighted_mean
+from hmops.ops.coefficient import check_coefficient, weighted_mean
 from hmops.ops.index_lists import IndexList
 from hmops.ops.sparse.primitives import attention_op, indexer_op, kl_op
 from hmops.ops.token_rows import TokenRows, merged
@@ -103,6 +103,7 @@ def dsa_kl_loss(
     axes merged, and are then one batch row. Only the three of the indexer get gradients.
     """
     op, lengths = "dsa_kl_loss", {"actual_seq_qlen": actual_seq_qlen, "actual_seq_kvlen": actual_seq_kvlen}
+    check_coefficient(f"{op}: loss_coeff", loss_coeff)
     rows = TokenRows(op, "index_query", index_query, ("Hi", "Di"), lengths, may_be_merged=True)
     statistics = []
     for name, statistic in (("softmax_max", softmax_max), ("softmax_sum", softmax_sum)):
@@ -125,4 +126,4 @@ def dsa_kl_loss(
         compress_ratio,
         torch.is_grad_enabled() and any(isinstance(t, Tensor) and t.requires_grad for t in indexer),
     )
-    return weighted_mean(f"{op}: loss_coeff", kl, loss_coeff, torch.sym_max(rows.tokens, 1))
+    return weighted_mean(kl, loss_coeff, torch.sym_max(rows.tokens, 1))

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from hmops.core.checks import INTEGERS, check_dtype, check_floats, check_range, check_shape
-from hmops.core.define import define_op
+from hmops.core.define import define_op, open_to_kernels
 from hmops.kernels.interface import Spec
 from hmops.ops.sparse import documents, stages
 from hmops.ops.sparse.documents import LENGTHS
@@ -192,6 +192,8 @@ kl_op = define_op(
 kl_op.register_vjp_kernel("reference")(backward_from(reference.dsa_kl_loss_into, "merge_weight"))
 
 # As kernels these rules are opaque, so that no graph keeps their pieces.
+open_to_kernels(attention_op)
+open_to_kernels(kl_op, rules=["hvp"])
 attention_op.register_jvp_kernel("reference")(reference.dsa_sparse_attention_jvp)
 attention_op.register_hvp_kernel("reference")(reference.dsa_sparse_attention_hvp)
 kl_op.register_hvp_kernel("reference")(reference.dsa_kl_loss_hvp)
