@@ -43,6 +43,7 @@ class Workloads(NamedTuple):
     vmap: Mapping[str, Builder] = {}
     growth: Mapping[str, tuple[Builder, int, int]] = {}  # the tokens, and the work's growth at ten times as many
     peak: Mapping[str, tuple[Builder, int, int]] = {}  # the tokens, and the MiB allowed
+    tangents: Mapping[str, tuple[Builder, float, float]] = {}  # with the goals of jvp and of jvp(grad), compiled
 
 
 def same_call(plain: ModuleType, inputs: list[Tensor], run: Callable[..., Tensor], per_token: int = 1) -> Case:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.func import grad, vmap
+from torch.func import grad, jvp, vmap
 
 from hmops.bench.case import Builder, Case, Program, Workloads
 from hmops.bench.examples import workloads_of
@@ -22,6 +22,7 @@ from hmops.bench.measure import (
     training_step,
 )
 from hmops.core.define import ops_with_examples
+from hmops.core.signature import as_tuple
 from hmops.families import modules_named
 
 SAMPLES = 32
@@ -118,6 +119,22 @@ def _per_sample(builder: Builder, setting: Setting) -> Result:
     return _race({"hmops": gradients(case.ours), "eager": gradients(case.eager)}, setting, 1)
 
 
+def _tangent(builder: Builder, goal: float, setting: Setting, *, of_gradient: bool, compiled: bool) -> Result:
+    case = setting.build(builder)
+    primals, tangents = tuple(case.inputs), tuple(map(torch.randn_like, case.inputs))
+
+    def pushed(program: Program) -> Callable[[], Any]:
+        gradient = grad(lambda *inputs: program(*inputs).sin().sum(), tuple(range(len(primals))))
+        return lambda: as_tuple(jvp(gradient if of_gradient else program, primals, tangents)[1])
+
+    contenders = {"hmops": pushed(case.ours), "eager": pushed(case.eager)}
+    if compiled:
+        torch.compiler.reset()
+        whole = partial(torch.compile, fullgraph=True, dynamic=False)
+        contenders |= {"hmops": whole(contenders["hmops"]), "compiled": whole(contenders["eager"])}
+    return _race(contenders, setting, goal if compiled and setting.device.type == "cpu" else 1)
+
+
 def _threads(builder: Builder, setting: Setting) -> Result | None:
     threads = torch.get_num_threads()
     if setting.device.type != "cpu" or threads < 2:
@@ -164,6 +181,8 @@ def suites() -> dict[str, Suite]:
         "shapes": Suite("the same, on other shapes", {}),
         "small": Suite("one token, forward, inference mode: eager's time over hmops'", {}),
         "vmap": Suite(f"vmap(grad) over {SAMPLES} samples: eager's time over hmops'", {}),
+        "jvp": Suite("forward mode: the fastest baseline's time over hmops'", {}),
+        "hvp": Suite("jvp(grad): the fastest baseline's time over hmops'", {}),
         "threads": Suite("one thread's time over two's", {}),
         "saved": Suite("bytes saved for backward: eager's over hmops'", {}),
         "growth": Suite("growth of time, and of peak memory, at ten times the tokens", {}, higher_is_better=False),
@@ -186,6 +205,11 @@ def _measurements(workloads: Workloads) -> Iterator[tuple[str, str, Callable[[Se
     yield from (("shapes", name, partial(_speed, builder, 1)) for name, builder in workloads.shapes.items())
     yield from (("small", builder.__name__, partial(_small, builder)) for builder in workloads.small)
     yield from (("vmap", name, partial(_per_sample, builder)) for name, builder in workloads.vmap.items())
+    for name, (builder, *goals) in workloads.tangents.items():
+        for suite, goal in zip(("jvp", "hvp"), goals, strict=True):
+            measure = partial(_tangent, builder, goal, of_gradient=suite == "hvp")
+            yield suite, name, partial(measure, compiled=False)
+            yield suite, f"{name}_compiled", partial(measure, compiled=True)
     for name, (builder, tokens, work) in workloads.growth.items():
         yield "growth", f"{name}_time", partial(_growth, builder, tokens, work)
         yield "growth", f"{name}_memory", partial(_memory_growth, builder, tokens)

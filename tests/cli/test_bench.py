@@ -13,13 +13,13 @@ from hmops.ops.sparse.workloads import long_sparse
 
 
 def test_table_json_and_chart(tmp_path, capsys):
-    names = ["small.route", "vmap.dsa", "saved.sinkhorn"]
+    names = ["small.route", "vmap.dsa", "saved.sinkhorn", "jvp.route", "hvp.route"]
     files = ["--json", str(tmp_path / "out.json"), "--chart", str(tmp_path / "out.svg")]
     assert main(["bench", *names, "--rounds", "1", *files]) == 0
     results = json.loads((tmp_path / "out.json").read_text())["results"]
     assert [f"{row['suite']}.{row['case']}" for row in results] == names
     assert results[2]["details"]["hmops MiB"] == 1
-    assert "[3/3] saved.sinkhorn" in capsys.readouterr().err
+    assert "[3/5] saved.sinkhorn" in capsys.readouterr().err
     assert "vmap.dsa" in (tmp_path / "out.svg").read_text()
 
 

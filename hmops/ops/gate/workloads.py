@@ -37,4 +37,5 @@ WORKLOADS = Workloads(
     small=[route, gate],
     vmap={"gate": partial(gate, 64, 512, 64), "gate_short": partial(gate, 4, 128, 16, 2)},
     growth={"route": (route, 32768, 10), "gate": (gate, 2048, 10)},
+    tangents={"route": (route, 6, 4.5)},
 )

@@ -53,4 +53,5 @@ WORKLOADS = Workloads(
     small=[sinkhorn, mhc_pre, mhc_post, mhc_head],
     vmap={"mhc": partial(mhc, 64, 4, 256), "mhc_short": partial(mhc, 4, 4, 32)},
     growth={"sinkhorn": (sinkhorn, 131072, 10), "mhc": (mhc, 1024, 10)},
+    tangents={"sinkhorn": (sinkhorn, 11, 11), "mhc_fp32": (partial(mhc, dtype=torch.float32), 1.8, 1.5)},
 )
