@@ -69,7 +69,9 @@ def as_comparable(logs):
     return tree_map_only((str, bool), hash, logs)
 
 
-def test_hooks_on_all_modules_see_three_outputs(models):
+def test_hooks_on_all_modules_see_three_outputs(models, monkeypatch):
+    # Removing such a hook leaves its entry here, and torch.compile would then warn in every later test.
+    monkeypatch.setattr(nn.modules.module, "_global_forward_hooks_with_kwargs", {})
     counts = []
 
     def count(module, args, kwargs, outputs):
