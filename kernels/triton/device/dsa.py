@@ -9,7 +9,7 @@ What has one number for each query and head is [batch, heads, queries], and wide
 import triton
 import triton.language as tl
 
-from .numerics import INFINITY, dot, wide_dot
+from .numerics import INFINITY, dot, relu, wide_dot
 from .tiles import (
     first_turn,
     kernel,
@@ -82,7 +82,7 @@ def indexer_scores(
     for head in range(heads):
         dots = _index_dots(index_query, index_key, head, i, q_end, j, k_end, heads, width, QUERIES, KEYS, WIDTH, PARTS)
         w = load_vector(weights + offset(head, queries), i, q_end, QUERIES)
-        scores += w[:, None] * tl.maximum(dots, 0.0, tl.PropagateNan.ALL)
+        scores += w[:, None] * relu(dots)
     return scores
 
 

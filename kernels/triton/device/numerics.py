@@ -47,6 +47,12 @@ def wide_dot(wide, right, total):
 
 
 @triton.jit
+def relu(x):
+    """It keeps NaN. Huawei's compiler and its own lowering for the CPU disagree on whether a maximum does."""
+    return tl.where(x < 0, 0.0, x)
+
+
+@triton.jit
 def sigmoid(z):
     """σ(z) and its slope, both accurate in both tails."""
     e = tl.exp(-tl.abs(z))

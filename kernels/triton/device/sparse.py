@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from .gathered import in_rows
-from .numerics import INFINITY
+from .numerics import INFINITY, relu
 from .tiles import kernel, load_tile, load_vector, offset, positions, store_tile, store_vector
 
 
@@ -100,7 +100,7 @@ def _slot_logs(
     for head in range(0, index_heads, INDEX_HEADS):
         tile = load_tile(index_dots, slots, head, index_heads, j, slots, INDEX_HEADS, live.shape[0])
         w = load_vector(weights, head, index_heads, INDEX_HEADS)
-        scores += tl.sum(w[:, None] * tl.maximum(tile, 0.0, tl.PropagateNan.ALL), 0)
+        scores += tl.sum(w[:, None] * relu(tile), 0)
     return tl.where(live, top + tl.log(total), -INFINITY), tl.where(live, scores, -INFINITY)
 
 
@@ -167,6 +167,6 @@ def through_relu(
         for j in range(0, tl.load(in_rows(counts, t, band_rows, 1)), SLOTS):
             tile = _live_tile(own, slots, head, heads, j, _live(in_rows(rows, t, band_rows, slots), j, SLOTS), HEADS)
             gap = load_vector(in_rows(d_scores, t, band_rows, slots), j, slots, SLOTS)[None, :]
-            total += tl.sum(tl.maximum(tile, 0.0, tl.PropagateNan.ALL) * gap, 1)
+            total += tl.sum(relu(tile) * gap, 1)
             store_tile(own, slots, head, heads, j, slots, tl.where(tile <= 0, 0.0, w[:, None] * gap))
         store_vector(in_rows(d_weights, band + t, queries, heads), head, heads, total)
