@@ -1,6 +1,8 @@
 # Runs the backend suite on the CPU, on the kernels as Huawei's compiler has rewritten them, and then every op in
-# triton-ascend's own interpreter. QUICK=1 keeps to the tests that run in bfloat16 by name, which reach every kernel.
-LOWERED_TESTS := test_triton_ascend or $(if $(QUICK),test_lowered or triton-lowered-bfloat16,triton-lowered)
+# triton-ascend's own interpreter. QUICK=1 keeps to the tests that run in bfloat16 by name, which reach every kernel,
+# and to those of NaN, which a compiler's rewrites can lose.
+QUICK_LOWERED := test_lowered or triton-lowered-bfloat16 or (triton-lowered and nan)
+LOWERED_TESTS := test_triton_ascend or $(if $(QUICK),$(QUICK_LOWERED),triton-lowered)
 INTERPRETED_TESTS := triton-interpreter$(if $(QUICK),-float32) and agrees_with_float64
 # triton-ascend's interpreter fails on NumPy 2.4.
 OLDER_NUMPY := build/numpy-for-triton-ascend

@@ -65,7 +65,8 @@ class Suite(NamedTuple):
 
 
 def _race(contenders: dict[str, Callable[[], Any]], setting: Setting, goal: float) -> Result:
-    """The fastest baseline's time over ours."""
+    """The fastest baseline's time over ours. Goals above 1 were set for the CPU alone."""
+    goal = goal if setting.device.type == "cpu" else 1
     error = relative_error(contenders["hmops"](), contenders["eager"]())
     seconds = median_seconds(contenders, setting.device, setting.rounds)
     fastest = min(time for name, time in seconds.items() if name != "hmops")
@@ -77,7 +78,7 @@ def _speed(builder: Builder, goal: float, setting: Setting, compile_ours: bool =
     torch.compiler.reset()  # the cases share code objects, and would use up its recompile limit
     ours = torch.compile(case.ours, fullgraph=True) if compile_ours else case.ours
     steps = {name: training_step(program, case.inputs) for name, program in {"hmops": ours, **case.baselines()}.items()}
-    return _race(steps, setting, goal if setting.device.type == "cpu" else 1)
+    return _race(steps, setting, goal)
 
 
 def _saved(builder: Builder, setting: Setting) -> Result | None:
@@ -132,7 +133,7 @@ def _tangent(builder: Builder, goal: float, setting: Setting, *, of_gradient: bo
         torch.compiler.reset()
         whole = partial(torch.compile, fullgraph=True, dynamic=False)
         contenders |= {"hmops": whole(contenders["hmops"]), "compiled": whole(contenders["eager"])}
-    return _race(contenders, setting, goal if compiled and setting.device.type == "cpu" else 1)
+    return _race(contenders, setting, goal if compiled else 1)
 
 
 def _threads(builder: Builder, setting: Setting) -> Result | None:
