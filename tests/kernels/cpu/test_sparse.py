@@ -24,6 +24,14 @@ def test_threads(record):
     check_on_threads(record.call, *record.args(torch.bfloat16, tokens=300))
 
 
+@pytest.mark.parametrize("keys", [1, 3, 37])
+def test_keys_that_do_not_divide_among_the_threads(keys):
+    query, key = torch.randn(1, 300, 16, 128), torch.randn(1, keys, 1, 128)
+    slots = torch.randint(keys, (300, 1, 8))
+    call = query, key, None, None, slots, 0.1, [300], [300]
+    check_on_threads(hmops.dsa_sparse_attention, *call, compress_ratio=300 // keys)
+
+
 def test_threads_of_the_indexer():
     q, k, w = whole_numbers(2, 300, 7, 33), whole_numbers(2, 150, 1, 33), whole_numbers(2, 300, 7)
     ends = [70, 71, 400, 590]

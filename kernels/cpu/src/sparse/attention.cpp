@@ -116,13 +116,13 @@ void dsa_sparse_attention_backward(const Tensor& d_output, const Tensor& query, 
   const Buffer<float> sink_terms(slots.queries() * heads);
   Walk walk(slots, bank, heads, 2, wants_keys, 5.0 * heads * bank.width);
   std::vector<Scratch> scratches = Scratch::for_each_worker(walk, bank, heads, 2);
-  walk.run([&](int worker, const Visit& visit) {
+  walk.run([&](int worker, Visit& visit) {
     Scratch& scratch = scratches[worker];
     const Matrix main = heads_of(query, visit.batch, visit.token),
                  rope = heads_of(query_rope, visit.batch, visit.token);
     const Matrix seed = heads_of(d_output, visit.batch, visit.token).column_range(0, bank.main_width);
-    scratch.query.take(0, main, rope), visit.set_factors(0, main, rope);
-    scratch.query.take(1, seed, {}), visit.set_factors(1, seed, {});
+    scratch.query.take(0, main, rope), visit.factors[0] = {main, rope};
+    scratch.query.take(1, seed, {}), visit.factors[1] = {seed, {}};
     scratch.query.dots(visit.keys, visit.weights);
     for_vectors(heads, [&](Index head, auto lanes) {
       const Vec d_sink = through_softmax(visit.weights.from(0, head), visit.weights.from(0, side + head),

@@ -119,7 +119,7 @@ void dsa_kl_loss(const Tensor& index_query, const Tensor& index_key, const Tenso
   const Index step = packed_step(width), result_size = (index_heads + kSpareRows) * step;
   const Buffer<float> terms(slots.queries()), results(walk.workers() * result_size);
 
-  walk.run([&](int worker, const Visit& visit) {
+  walk.run([&](int worker, Visit& visit) {
     Divergence& divergence = divergences[worker];
     const Index batch = visit.batch, token = visit.token;
     divergence.teacher.take(0, heads_of(query, batch, token), heads_of(query_rope, batch, token));
@@ -129,7 +129,7 @@ void dsa_kl_loss(const Tensor& index_query, const Tensor& index_key, const Tenso
     terms[visit.query] = divergence.compare(visit.keys.count);
     if (!d_query) return;
     divergence.through_relu(visit, d_weights.at<float>(batch, token));
-    visit.set_factors(0, heads_of(index_query, batch, token), {});
+    visit.factors[0] = {heads_of(index_query, batch, token), {}};
     const Rows<float> result{results + worker * result_size, step};
     index_bank.weigh(visit.keys, visit.weights, index_heads, width, result);
     for (Index head = 0; head < index_heads; ++head)

@@ -37,28 +37,40 @@ Walk::Walk(const Slots& slots, const Bank& bank, Index heads, int sides, bool su
       heads_(heads),
       sides_(sides),
       step_(packed_step(bank.width + (bank.width > bank.main_width) * kLanes)),
-      workers_(workers_for(slots.queries(), (slots.total() + slots.queries()) * cost / kLanes)) {
+      workers_(workers_for(slots.queries(), (slots.total() + slots.queries()) * cost / kLanes)),
+      keys_each_(ceil_div(bank.rows, workers_)) {
   const Index columns = sides * round_up(heads, kLanes), weights = (slots.most() + kSpareRows) * columns;
-  const Index factors = sums_keys ? sides * heads * step_ : 0;
-  const Index each = sums_keys && workers_ > 1 ? std::clamp<Index>(kBandFloats / (weights + factors), 4, 64) : 1;
+  const Index each = sums_keys && workers_ > 1 ? std::clamp<Index>(kBandFloats / weights, 4, 64) : 1;
   places_.resize(std::min(slots.queries(), workers_ * each));
   for (Place& place : places_) {
     place.rows = Buffer<Index>(slots.most());
     place.weights = Buffer<float>::zeros(weights);
-    if (sums_keys) place.factors = Buffer<float>::zeros(factors);
-    place.visit = {0, 0, 0, {place.rows, 0}, {place.weights, columns}, {place.factors, step_}};
+    place.visit = {0, 0, 0, {place.rows, 0}, {place.weights, columns}, {}};
   }
-  if (sums_keys) sums_ = Buffer<float>::zeros(bank.rows * step_);
+  if (sums_keys) deal_keys();
 }
 
-const Visit& Walk::prepare(Place& place, Index query) const {
+void Walk::deal_keys() {
+  sums_ = Buffer<float>::zeros(workers_ * keys_each_ * step_);
+  positions_ = Buffer<Index>(bank_.rows);
+  for (Index key = 0; key < bank_.rows; ++key) {
+    // Each round starts at a multiple of the golden ratio, so that keys at any regular distance are dealt evenly too.
+    const Index round = key / workers_, fraction = static_cast<uint32_t>(round) * 2654435769u;
+    positions_[key] = (key + (fraction * workers_ >> 32)) % workers_ * keys_each_ + round;
+  }
+  for (int worker = 0; worker < workers_; ++worker) {
+    owners_.push_back({Buffer<Index>(slots_.most()), Buffer<float>::zeros(sides_ * heads_ * step_)});
+  }
+}
+
+Visit& Walk::prepare(Place& place, Index query) const {
   Visit& visit = place.visit;
   visit.query = query, visit.batch = slots_.batch_of(query), visit.token = slots_.token_of(query);
   visit.keys.count = slots_.list(query, place.rows);
   return visit;
 }
 
-void Walk::run(const std::function<void(int, const Visit&)>& body) {
+void Walk::run(const std::function<void(int, Visit&)>& body) {
   const Index queries = slots_.queries();
   if (!sums_) {
     const Index run = std::clamp<Index>(queries / (8 * workers_), 1, 16);  // neighbours share most of a window
@@ -71,7 +83,6 @@ void Walk::run(const std::function<void(int, const Visit&)>& body) {
       }
     });
   }
-  const Buffer<Index> owned(workers_ * slots_.most());
   LongSums long_sums;
   Index counted = 0;
   for_pieces(0, queries, places_.size(), [&](Index first, Index count) {
@@ -79,31 +90,39 @@ void Walk::run(const std::function<void(int, const Visit&)>& body) {
     parallel(workers_, [&](int worker) {
       for (Index i; queue.pop(i);) body(worker, prepare(places_[i], first + i));
     });
-    for (; counted < first + count; counted += kQueriesOfTerm) long_sums.before_term(sums_, bank_.rows * step_);
+    for (; counted < first + count; counted += kQueriesOfTerm) {
+      long_sums.before_term(sums_, workers_ * keys_each_ * step_);
+    }
     parallel(workers_, [&](int worker) {
-      for (Index i = 0; i < count; ++i) add_owned(places_[i].visit, worker, owned + worker * slots_.most());
+      for (Index i = 0; i < count; ++i) add_owned(places_[i].visit, worker);
     });
   });
   long_sums.finish(sums_);
 }
 
-void Walk::add_owned(const Visit& visit, int worker, Index* owned) const {
+void Walk::add_owned(const Visit& visit, int worker) const {
+  Index* owned = owners_[worker].slots;
   Index count = 0;
   for (Index slot = 0; slot < visit.keys.count; ++slot) {
-    // Multiples of the golden ratio deal any run of keys evenly.
-    const uint64_t fraction = static_cast<uint32_t>(visit.keys.rows[slot]) * 2654435769u;
+    const Index position = positions_[visit.keys.rows[slot]] - worker * keys_each_;
     owned[count] = slot;
-    count += static_cast<int>(fraction * workers_ >> 32) == worker;
+    count += 0 <= position && position < keys_each_;
+  }
+  const Rows<float> factors{owners_[worker].factors, step_};
+  for (Index side = 0; count && side < sides_; ++side) {
+    const auto& [main, rope] = visit.factors[side];
+    pack(main, factors.from(side * heads_, 0), 0);
+    if (rope) pack(rope, factors.from(side * heads_, main.columns), 0);
   }
   for_pieces(0, count, kHeight, [&](Index first, Index height) {
     const float* weights[kHeight];
     float* targets[kHeight];
     for (int i = 0; i < kHeight; ++i) {
       const Index slot = owned[first + std::min<Index>(i, height - 1)];
-      weights[i] = visit.weights[slot], targets[i] = sums_ + visit.keys.rows[slot] * step_;
+      weights[i] = visit.weights[slot], targets[i] = sums_ + positions_[visit.keys.rows[slot]] * step_;
     }
     for_panels(bank_.width, [&](auto vectors, Index column) {
-      add_tile<vectors>(weights, sides_, heads_, visit.factors, targets, static_cast<int>(height), column);
+      add_tile<vectors>(weights, sides_, heads_, factors, targets, static_cast<int>(height), column);
     });
   });
 }
@@ -113,7 +132,8 @@ void Walk::write(const Output& gradient, Index row, Index column) const {
   const Index each = gradient.size[1], width = gradient.size[3];
   parallel_for(gradient.size[0] * each, width, [&](Index begin, Index end) {
     for (Index i = begin; i < end; ++i) {
-      narrow(sums_ + (i / each * bank_.rows_each + row + i % each) * step_ + column, width, gradient, i * width);
+      const Index key = i / each * bank_.rows_each + row + i % each;
+      narrow(sums_ + positions_[key] * step_ + column, width, gradient, i * width);
     }
   });
 }

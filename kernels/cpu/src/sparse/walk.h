@@ -16,14 +16,9 @@ struct Visit {
   Index query, batch, token;
   Keys keys;
   Rows<float> weights;  // as Query::dots fills it
-  Rows<float> factors;  // [sides, heads, width] if the keys' gradient is summed
-
-  // Each is [heads, width]. A side must always have a rope, or never.
-  void set_factors(int side, const Matrix& main, const Matrix& rope) const {
-    if (!factors.data) return;
-    pack(main, factors.from(side * main.rows, 0), 0);
-    if (rope) pack(rope, factors.from(side * main.rows, main.columns), 0);
-  }
+  struct {
+    Matrix main, rope;  // each is [heads, width]. A side must always have a rope, or never.
+  } factors[2];
 };
 
 class Walk {
@@ -33,7 +28,7 @@ class Walk {
 
   int workers() const { return workers_; }
   // Calls body(worker, visit) for every query.
-  void run(const std::function<void(int, const Visit&)>& body);
+  void run(const std::function<void(int, Visit&)>& body);
   // Rounds the part of the keys' gradient that begins at this row of each batch row, and this column.
   void write(const Output& gradient, Index row, Index column) const;
 
@@ -41,17 +36,27 @@ class Walk {
   struct Place {
     Visit visit;
     Buffer<Index> rows;
-    Buffer<float> weights, factors;
+    Buffer<float> weights;
+  };
+  // Each thread packs the factors for itself: reading what another core has just written can take longer.
+  struct Owner {
+    Buffer<Index> slots;
+    Buffer<float> factors;  // [sides, heads, width]
   };
 
-  const Visit& prepare(Place& place, Index query) const;
-  void add_owned(const Visit& visit, int worker, Index* owned) const;
+  Visit& prepare(Place& place, Index query) const;
+  void deal_keys();
+  void add_owned(const Visit& visit, int worker) const;
 
   const Slots& slots_;
   const Bank& bank_;
   Index heads_, sides_, step_;
   int workers_;
   std::vector<Place> places_;
+  std::vector<Owner> owners_;
+  // A thread's keys lie together in the sums, or the hardware would prefetch each other's rows from under them.
+  Index keys_each_;
+  Buffer<Index> positions_;
   Buffer<float> sums_;
 };
 
