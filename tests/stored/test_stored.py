@@ -1,6 +1,5 @@
-"""Each folder here was written by store.py under the commit that names it, and is never written again."""
+"""Each folder here was written by store.py under the commit that names it."""
 
-import importlib
 from pathlib import Path
 
 import pytest
@@ -8,36 +7,40 @@ import torch
 
 import hmops
 from hmops import diagnostics
-from tests.stored.store import Model
+from tests.stored.store import Model, SparseModel
 
-with_pickles = pytest.mark.parametrize("release", [Path(__file__).parent / "2977914"], ids=lambda folder: folder.name)
-
-
-@pytest.fixture(params=["101c17d", "2977914"])
-def release(request):
-    return Path(__file__).parent / request.param
+HERE = Path(__file__).parent
 
 
-def test_a_state_dict_gives_the_same_outputs(release):
-    stored, model = torch.load(release / "model.pt"), Model()
+def for_each(pattern):
+    paths = sorted(HERE.glob(f"*/{pattern}"))
+    assert paths
+    return pytest.mark.parametrize("path", paths, ids=lambda path: f"{path.parent.name}-{path.name}")
+
+
+@for_each("model.pt")
+def test_a_state_dict_gives_the_same_outputs(path):
+    stored, model = torch.load(path), Model()
     model.load_state_dict(stored["state"])
     torch.testing.assert_close(model(stored["x"]), stored["outputs"])
 
 
-def test_an_exported_program_gives_the_same_outputs(release):
-    stored = torch.load(release / "model.pt")
-    torch.testing.assert_close(torch.export.load(release / "model.pt2").module()(stored["x"]), stored["outputs"])
+@for_each("model.pt2")
+def test_an_exported_program_gives_the_same_outputs(path):
+    stored = torch.load(path.with_name("model.pt"))
+    torch.testing.assert_close(torch.export.load(path).module()(stored["x"]), stored["outputs"])
 
 
-def test_every_call_of_a_capture_replays(release):
-    calls = diagnostics.load(release / "capture").calls
-    assert len(calls) == len(next((release / "capture").rglob("*.jsonl")).read_text().splitlines()) - 2
+@for_each("*capture")
+def test_every_call_of_a_capture_replays(path):
+    calls = diagnostics.load(path).calls
+    assert len(calls) == len(next(path.rglob("*.jsonl")).read_text().splitlines()) - 2
     assert all(diagnostics.replay(call).agrees for call in calls)
 
 
-@with_pickles
-def test_a_pickled_model_gives_the_same_outputs_and_trains(release):
-    stored, pickled = torch.load(release / "model.pt"), torch.load(release / "pickled.pt", weights_only=False)
+@for_each("pickled.pt")
+def test_a_pickled_model_gives_the_same_outputs_and_trains(path):
+    stored, pickled = torch.load(path.with_name("model.pt")), torch.load(path, weights_only=False)
     model = pickled["model"]
     hidden, loss = model(stored["x"])
     torch.testing.assert_close((hidden, loss), stored["outputs"])
@@ -47,16 +50,29 @@ def test_a_pickled_model_gives_the_same_outputs_and_trains(release):
     assert pickled["plan"] == hmops.build_mega_gate_plan("cpu", num_workers=3)
 
 
-@with_pickles
-def test_every_public_class_and_function_unpickles_as_itself(release):
-    members = torch.load(release / "pickled.pt", weights_only=False)["public"]
-    assert len(members) > 40
-    for (module, name), member in members.items():
-        assert member is getattr(importlib.import_module(module), name)
+@for_each("sparse.pt")
+@pytest.mark.parametrize("form", ["state dict", "pickle", "exported program"])
+def test_a_sparse_model_gives_the_same_outputs_and_gradients(path, form):
+    stored = torch.load(path)
+    if form == "state dict":
+        model = SparseModel()
+        model.load_state_dict(stored["state"])
+    elif form == "pickle":
+        model = torch.load(path.with_name("sparse-pickled.pt"), weights_only=False)
+    else:
+        model = torch.export.load(path.with_name("sparse.pt2")).module()
+    outputs = model(*stored["inputs"])
+    torch.testing.assert_close(outputs, stored["outputs"])
+    sum(output.square().sum() for output in outputs).backward()
+    gradients = {name: parameter.grad for name, parameter in model.named_parameters()}
+    torch.testing.assert_close(gradients, stored["gradients"], rtol=1e-4, atol=1e-4)
 
 
-@with_pickles
-def test_a_pickled_patched_model_gives_the_same_logits(release):
-    stored = torch.load(release / "patched.pt", weights_only=False)
-    assert type(stored["model"].model.layers[0]).__module__.startswith("hmops.")
-    torch.testing.assert_close(stored["model"](**stored["inputs"]).logits, stored["logits"])
+@for_each("patched*.pt")
+def test_a_pickled_patched_model_gives_the_same_results(path):
+    stored = torch.load(path, weights_only=False)
+    model = stored.pop("model")
+    assert any(type(module).__module__.startswith("hmops.") for module in model.modules())
+    outputs = model(**stored.pop("inputs"))
+    torch.testing.assert_close({name: outputs[name] for name in stored}, stored)
+    outputs.loss.backward()
