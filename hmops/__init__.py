@@ -3,9 +3,9 @@
 from hmops import diagnostics, nn, primitives
 from hmops import distributed as _distributed  # noqa: F401 (arms the DTensor rules)
 from hmops._version import __version__ as __version__
-from hmops.core.backends import BackendError, backend
 from hmops.core.define import define_op
-from hmops.core.explain import explain
+from hmops.core.dispatch.backends import BackendError, backend
+from hmops.core.dispatch.explain import explain
 from hmops.core.op import Op
 from hmops.kernels.interface import Spec
 from hmops.ops.compress import dsa_compress

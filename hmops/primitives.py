@@ -1,4 +1,4 @@
-"""Every built-in op as an `Op`, under its name in `torch.ops.hmops`. docs/primitives.md describes them."""
+"""Every built-in op as an `Op`, under its name in `torch.ops.hmops`. docs/reference/primitives.md describes them."""
 
 from hmops.ops.compress.primitives import compress_op as dsa_compress
 from hmops.ops.dsa.primitives import attention_lse_op as dsa_dense_attention_lse

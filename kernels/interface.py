@@ -1,7 +1,7 @@
 """What a backend hands to the core, and what it is told about a call.
 
 A backend package has two functions: `unavailable(device)` gives the reason why it cannot run there, or None, and
-`kernels()` maps primitive names to `Kernel`s. docs/architecture.md has the whole protocol.
+`kernels()` maps primitive names to `Kernel`s. docs/internals/architecture.md has the whole protocol.
 """
 
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-# Ascend's path on a simulated NPU; docs/backends.md says what that shows. EVERY=N runs one in N of the backend and
+# Ascend's path on a simulated NPU; docs/reference/backends.md says what that shows. EVERY=N runs one in N of the backend and
 # transform tests, and all of the simulation's own. QUICK=1 stands for EVERY=7.
 EVERY ?= $(if $(QUICK),7,1)
 

@@ -1,1 +1,1 @@
-"""`hmops bench`: hmops against plain PyTorch, side by side. Private; docs/performance.md has the method."""
+"""`hmops bench`: hmops against plain PyTorch, side by side. Private; docs/reference/performance.md has the method."""

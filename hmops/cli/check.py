@@ -7,8 +7,8 @@ from fnmatch import fnmatchcase
 import torch
 
 from hmops.cli import UsageError, add_import_argument, info
-from hmops.core import backends
-from hmops.core.choice import NO_KERNEL
+from hmops.core.dispatch import backends
+from hmops.core.dispatch.choice import NO_KERNEL
 from hmops.testing import Comparison, compare_backends
 from hmops.testing._catalogue import RECORDS, VENDOR_SIZED, Record, example_records
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from hmops.cli import UsageError, info
-from hmops.core import observers
+from hmops.core.dispatch import observers
 from hmops.demo import training
 from hmops.demo.model import CONTEXT, LanguageModel
 

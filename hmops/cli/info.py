@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import torch
 
 import hmops
-from hmops.core import backends
+from hmops.core.dispatch import backends
 from hmops.kernels import cpu
 from hmops.kernels.cann import installation, vendor
 

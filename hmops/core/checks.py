@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hmops.core.torch_internals import assert_at_run_time
+from hmops.core.torch_glue.torch_internals import assert_at_run_time
 from hmops.kernels.interface import Spec
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)

@@ -6,17 +6,17 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from hmops.core.backward import backward_of
-from hmops.core.derivatives import FromBackwardPrimitive, FromOtherOps, FromReference
-from hmops.core.explicit import BySymmetry, WithJvp, of_derivative
+from hmops.core.autodiff.backward import backward_of
+from hmops.core.autodiff.derivatives import FromBackwardPrimitive, FromOtherOps, FromReference
+from hmops.core.autodiff.explicit import BySymmetry, WithJvp, of_derivative
+from hmops.core.autodiff.passthrough import define_passthrough
+from hmops.core.autodiff.tangents import hvp_of, jvp_of
 from hmops.core.facts import Facts, parse_axes
-from hmops.core.lazy import when_imported
 from hmops.core.op import Op
-from hmops.core.passthrough import define_passthrough
 from hmops.core.primitive import Primitive, Specs, registry
-from hmops.core.registration import Entry, entries, is_taken
 from hmops.core.signature import Parameter, Rule, as_tuple, parameters_of
-from hmops.core.tangents import hvp_of, jvp_of
+from hmops.core.torch_glue.lazy import when_imported
+from hmops.core.torch_glue.registration import Entry, entries, is_taken
 from hmops.kernels.interface import Spec
 
 Function = Callable[..., Any]
@@ -25,7 +25,9 @@ _RESERVED = {"backend", "batch_dims", "bind", "needs", "out", "wanted"}
 
 _defined: dict[str, Op] = {}
 
-when_imported("torch.utils.flop_counter", lambda: importlib.import_module("hmops.core.flops"))  # it imports triton
+when_imported(
+    "torch.utils.flop_counter", lambda: importlib.import_module("hmops.core.torch_glue.flops")
+)  # it imports triton
 
 
 def define_op(
@@ -67,7 +69,7 @@ def define_op(
     """Register `torch.ops.<namespace>.<op>` and its backward, with fake, vmap and autograd rules.
 
     Every rule asks for the arguments that it needs by name. Defining a name again replaces the op.
-    docs/defining-ops.md has examples.
+    docs/guides/defining-ops.md has examples.
 
     Args:
         name: "namespace::op".

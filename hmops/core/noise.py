@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hmops.core.execution import executor
+from hmops.core.dispatch.execution import executor
 from hmops.core.primitive import registry
-from hmops.core.torch_internals import OpOverload, TorchDispatchMode, tree_leaves, tree_map_only
+from hmops.core.torch_glue.torch_internals import OpOverload, TorchDispatchMode, tree_leaves, tree_map_only
 
 _UNDERFLOW = torch.finfo(torch.float32).tiny
 NOISY_RUNS = 4

@@ -6,18 +6,18 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from hmops.core import backends
-from hmops.core.autograd import Options
+from hmops.core.autodiff.autograd import Options
+from hmops.core.autodiff.derivatives import FromReference
+from hmops.core.autodiff.explicit import ByTransposing, of_derivative
+from hmops.core.autodiff.saved import Saved
 from hmops.core.checks import check_convertible
-from hmops.core.compile_cache import key_by_presence
-from hmops.core.derivatives import FromReference
-from hmops.core.execution import forget_plans
-from hmops.core.explicit import ByTransposing, of_derivative
+from hmops.core.dispatch import backends
+from hmops.core.dispatch.execution import forget_plans
 from hmops.core.primitive import Primitive
-from hmops.core.registration import entries, forget_compiled_code, is_taken
-from hmops.core.saved import Saved
 from hmops.core.signature import as_tuple
-from hmops.core.torch_internals import OpOverload
+from hmops.core.torch_glue.compile_cache import key_by_presence
+from hmops.core.torch_glue.registration import entries, forget_compiled_code, is_taken
+from hmops.core.torch_glue.torch_internals import OpOverload
 from hmops.kernels.interface import Kernel
 
 Function = TypeVar("Function", bound=Callable[..., Any])

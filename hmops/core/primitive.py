@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hmops.core.backends import REFERENCE
-from hmops.core.compile_cache import key_by_op
+from hmops.core.dispatch.backends import REFERENCE
 from hmops.core.facts import Facts
 from hmops.core.signature import Parameter, Rule, as_tuple
-from hmops.core.torch_internals import OpOverload
+from hmops.core.torch_glue.compile_cache import key_by_op
+from hmops.core.torch_glue.torch_internals import OpOverload
 from hmops.kernels.interface import Kernel, Spec
 
 Specs = tuple[Spec | None, ...]

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hmops.core.autodiff.tracing import run_reference
 from hmops.core.primitive import Primitive
-from hmops.core.tracing import run_reference
 from hmops.diagnostics._reader import Tensors
 
 _TIE = 1e-5  # of a row's largest score; about what a float32 product leaves uncertain

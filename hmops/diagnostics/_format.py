@@ -1,4 +1,4 @@
-"""The capture format, as docs/diagnostics.md defines it. Every later hmops must be able to read version 1."""
+"""The capture format, as docs/guides/diagnostics.md defines it. Every later hmops must be able to read version 1."""
 
 import math
 from dataclasses import asdict, dataclass

@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 from torch.utils.module_tracker import ModuleTracker
 
-from hmops.core import observers
 from hmops.core.checks import check_count
+from hmops.core.dispatch import observers
 from hmops.core.primitive import Primitive, registry
 from hmops.core.workers import default_workers
 from hmops.diagnostics import _extras

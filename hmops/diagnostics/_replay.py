@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hmops.core.backends import REFERENCE
-from hmops.core.execution import Plan
+from hmops.core.dispatch.backends import REFERENCE
+from hmops.core.dispatch.execution import Plan
 from hmops.core.noise import NOISY_RUNS, NoisyArithmetic, Precision
 from hmops.core.primitive import Primitive, is_float, registry
 from hmops.diagnostics._choices import follow_ties

@@ -1,8 +1,8 @@
-"""DTensor rules for every op, and expert parallelism. Nothing here is called directly: see docs/distributed.md."""
+"""DTensor rules for every op, and expert parallelism. Nothing here is called directly: see docs/guides/distributed.md."""
 
 import importlib
 
-from hmops.core.lazy import when_imported
+from hmops.core.torch_glue.lazy import when_imported
 
 # DTensor takes most of a second to import, and no rule is needed before someone has paid for that.
 when_imported("torch.distributed.tensor", lambda: importlib.import_module("hmops.distributed.dispatch"))

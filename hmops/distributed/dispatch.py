@@ -13,12 +13,12 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 from torch.library import Library
 
-from hmops.core.backends import AUTO
-from hmops.core.compile_cache import key_by_rank
+from hmops.core.dispatch.backends import AUTO
 from hmops.core.primitive import Primitive, is_float, unwrap
-from hmops.core.registration import for_every_primitive
 from hmops.core.signature import as_tuple
-from hmops.core.torch_internals import hidden_from_dynamo
+from hmops.core.torch_glue.compile_cache import key_by_rank
+from hmops.core.torch_glue.registration import for_every_primitive
+from hmops.core.torch_glue.torch_internals import hidden_from_dynamo
 from hmops.distributed.splits import Split, splits_of
 
 # For one mesh dimension: the split, and the operand's placement that chose it. None is no split.

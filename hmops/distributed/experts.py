@@ -10,7 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 from hmops.core.checks import check_shape
-from hmops.core.compile_cache import key_by_rank
+from hmops.core.torch_glue.compile_cache import key_by_rank
 from hmops.ops.experts import moe_experts, run_experts
 from hmops.ops.moe import moe_token_permute, moe_token_unpermute
 from hmops.ops.slots import count_slots, slot_weights

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from hmops.core.checks import is_dtensor
-from hmops.core.storage import check_storage
+from hmops.core.dispatch.storage import check_storage
 
 DROPPED = -1  # the expert index of a slot that goes to none
 _MOST_IN_INT32 = 2**31 - 1

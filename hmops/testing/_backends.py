@@ -9,8 +9,8 @@ import torch
 import torch.utils.deterministic
 from torch import Tensor
 
-from hmops.core import observers
-from hmops.core.backends import AUTO, BUILT_IN, REFERENCE, BackendError, backend, forced, known_names
+from hmops.core.dispatch import observers
+from hmops.core.dispatch.backends import AUTO, BUILT_IN, REFERENCE, BackendError, backend, forced, known_names
 from hmops.core.noise import NOISY_RUNS, NoisyArithmetic, Precision
 from hmops.core.primitive import Primitive
 from hmops.testing._deviation import Deviation, deviation, magnitude, same_bits, slack

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from hmops.core import observers
+from hmops.core.dispatch import observers
 from hmops.testing._deviation import magnitude
 from hmops.testing._flat import (
     FlatCall,

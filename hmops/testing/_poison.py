@@ -8,9 +8,9 @@ import torch
 import torch.utils.deterministic
 from torch import Tensor
 
-from hmops.core.execution import executor
+from hmops.core.dispatch.execution import executor
 from hmops.core.primitive import registry
-from hmops.core.torch_internals import OpOverload, TorchDispatchMode
+from hmops.core.torch_glue.torch_internals import OpOverload, TorchDispatchMode
 
 
 def poisoned_memory(operands: Sequence[Tensor] = ()) -> AbstractContextManager[Any]:

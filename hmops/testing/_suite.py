@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from hmops.core import observers
-from hmops.core.backends import REFERENCE, backend
+from hmops.core.dispatch import observers
+from hmops.core.dispatch.backends import REFERENCE, backend
 from hmops.core.op import Op
 from hmops.core.primitive import is_float
 from hmops.testing._backends import check_backends

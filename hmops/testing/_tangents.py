@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import Tensor
 
-from hmops.core import observers
-from hmops.core.backends import RULE
-from hmops.core.execution import Plan
+from hmops.core.dispatch import observers
+from hmops.core.dispatch.backends import RULE
+from hmops.core.dispatch.execution import Plan
 from hmops.core.primitive import Primitive, is_float
 
 

@@ -1,4 +1,4 @@
-"""The sparse attention's forward. docs/backends.md says why the rest of the sparse stage is not bound.
+"""The sparse attention's forward. docs/reference/backends.md says why the rest of the sparse stage is not bound.
 
 The vendor's causal mode knows neither compressed entries nor a window, and reads no more slots than a query sees
 tokens. So it is given no mask and no documents, only each query's rows of a bank.

@@ -1,4 +1,4 @@
-"""C++ kernels for the CPU. docs/cpu-kernels.md describes their design."""
+"""C++ kernels for the CPU. docs/internals/cpu-kernels.md describes their design."""
 
 import functools
 

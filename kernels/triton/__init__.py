@@ -1,4 +1,4 @@
-"""Our own kernels, in Triton that compiles for Ascend and for CUDA. docs/triton-kernels.md has the design.
+"""Our own kernels, in Triton that compiles for Ascend and for CUDA. docs/internals/triton-kernels.md has the design.
 
 `device/` is what runs on the chip. The modules beside it choose tiles and launch.
 """

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from hmops.core.execution import forget_plans
+from hmops.core.dispatch.execution import forget_plans
 from tests.backends.harness import Harness, RightlyDeclined
 from tests.backends.target import Target
 from tests.conftest import EXHAUSTIVE

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from hmops.cli import check, info, main
-from hmops.core import backends
+from hmops.core.dispatch import backends
 from tests.kernels.cann.calls import NAMED
 from tests.kernels.cann.doubles import installed
 

@@ -9,7 +9,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import hmops
-from hmops.core.observers import observe
+from hmops.core.dispatch.observers import observe
 
 
 def backends_of(run):

@@ -12,7 +12,7 @@ import torch
 
 import hmops
 from hmops import diagnostics
-from hmops.core.observers import observe
+from hmops.core.dispatch.observers import observe
 
 
 def backend_now(function=hmops.sinkhorn):

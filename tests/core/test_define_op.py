@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.func import grad, hessian, jacfwd, jacrev, jvp, vmap
 
 import hmops
-from hmops.core.observers import observe
+from hmops.core.dispatch.observers import observe
 
 _numbers = itertools.count()
 

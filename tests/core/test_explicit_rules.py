@@ -13,7 +13,7 @@ from torch.testing import assert_close
 
 import hmops
 from hmops import diagnostics
-from hmops.core.observers import observe
+from hmops.core.dispatch.observers import observe
 from hmops.testing import check_backends, check_grads, check_op
 from tests.testing import planted
 
@@ -70,7 +70,7 @@ def test_a_wrong_kernel_is_caught(kind):
 
 
 def test_a_wrong_kernel_of_a_built_in_op_is_caught(monkeypatch):
-    kernels = hmops.core.backends.load("cpu").kernels()
+    kernels = hmops.core.dispatch.backends.load("cpu").kernels()
     wrong = kernels["sinkhorn_jvp"]._replace(run=lambda d_h_res, out: out.d_y.zero_())
     monkeypatch.setitem(kernels, "sinkhorn_jvp", wrong)
     with pytest.raises(AssertionError, match="backend cpu: d_y of sinkhorn_jvp at"):

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import hmops
-from hmops.core import backends, choice
-from hmops.core.execution import forget_plans
-from hmops.core.observers import observe
+from hmops.core.dispatch import backends, choice
+from hmops.core.dispatch.execution import forget_plans
+from hmops.core.dispatch.observers import observe
 from hmops.kernels.interface import Kernel, Unusable
 
 X = torch.ones(2, 4)

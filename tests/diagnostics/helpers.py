@@ -5,8 +5,8 @@ import torch
 
 import hmops
 from hmops import diagnostics
-from hmops.core import backends
-from hmops.core.execution import forget_plans
+from hmops.core.dispatch import backends
+from hmops.core.dispatch.execution import forget_plans
 from hmops.core.primitive import registry
 
 VERSION_1 = Path(__file__).parent / "version1"

@@ -10,7 +10,7 @@ import torch
 
 import hmops
 from hmops import diagnostics
-from hmops.core import observers
+from hmops.core.dispatch import observers
 from tests.diagnostics.helpers import captured, fused_matmul_step, route
 
 

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from hmops.core import choice
+from hmops.core.dispatch import choice
 from hmops.integrations.transformers import patch
 from tests.integrations.test_patch import assert_same_step, hmops_calls
 from tests.integrations.tiny import batch

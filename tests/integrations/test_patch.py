@@ -11,8 +11,8 @@ from torch.testing._internal.two_tensor import TwoTensor
 from transformers import DeepseekV4ForCausalLM
 from transformers.models.deepseek_v4 import modeling_deepseek_v4 as modeling
 
-from hmops.core import choice
-from hmops.core.execution import forget_plans
+from hmops.core.dispatch import choice
+from hmops.core.dispatch.execution import forget_plans
 from hmops.integrations.transformers import patch, unpatch
 from tests.integrations.tiny import VOCABULARY, batch, gradients, tiny_model
 

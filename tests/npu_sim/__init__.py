@@ -1,1 +1,1 @@
-"""A simulated NPU, for `make test-npu-sim` and `make demo-npu-sim`. docs/backends.md says what it shows."""
+"""A simulated NPU, for `make test-npu-sim` and `make demo-npu-sim`. docs/reference/backends.md says what it shows."""

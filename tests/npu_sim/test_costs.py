@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import hmops
-from hmops.core import observers
+from hmops.core.dispatch import observers
 from hmops.ops.slots import count_slots
 from hmops.reference.grouped_matmul import group_ends
 from hmops.testing._catalogue import Draw

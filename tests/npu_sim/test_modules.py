@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.func import functional_call, grad, vmap
 
-from hmops.core import observers
+from hmops.core.dispatch import observers
 from hmops.nn import GroupedExperts, HyperConnection, HyperHead, LightningIndexer, MegaGate
 from tests.npu_sim import audit
 from tests.npu_sim.stack import HOSTS, simulated

@@ -7,7 +7,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import hmops
 from hmops.bench.measure import training_step
-from hmops.core.observers import observe
+from hmops.core.dispatch.observers import observe
 from hmops.ops.gate.workloads import gate
 from hmops.ops.grouped_matmul.workloads import gmm
 from hmops.ops.mhc.workloads import mhc, mhc_head

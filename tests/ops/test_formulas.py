@@ -6,7 +6,7 @@ from torch.testing import assert_close
 
 import hmops
 from hmops.bench.measure import training_step
-from hmops.core import choice
+from hmops.core.dispatch import choice
 from hmops.ops.dsa.plain import summed_kl
 from hmops.ops.dsa.workloads import indexer_inputs
 from hmops.ops.gate.workloads import gate, route

@@ -6,7 +6,7 @@ from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 import hmops
-from hmops.core.observers import observe
+from hmops.core.dispatch.observers import observe
 
 ENDS = torch.tensor([2, 6])
 

@@ -6,8 +6,8 @@ import torch
 from torch.testing import assert_close
 
 import hmops
-from hmops.core import choice
-from hmops.core.execution import forget_plans
+from hmops.core.dispatch import choice
+from hmops.core.dispatch.execution import forget_plans
 from tests.ops.test_errors import KL, VALID
 
 COUNTS = [

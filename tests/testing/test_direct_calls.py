@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 import hmops
-from hmops.core import observers
+from hmops.core.dispatch import observers
 from hmops.core.primitive import registry
 from hmops.testing._catalogue import RECORDS
 from hmops.testing._flat import FlatCall, gradients, map_tensors, normal_cotangents

@@ -7,7 +7,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import hmops
-from hmops.core.tracing import run_reference
+from hmops.core.autodiff.tracing import run_reference
 from hmops.reference.grouped_matmul import group_ends
 
 

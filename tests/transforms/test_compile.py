@@ -7,8 +7,8 @@ from torch.autograd import forward_ad
 from torch.func import grad, jvp, vmap
 
 import hmops
-from hmops.core import backends
-from hmops.core.observers import observe
+from hmops.core.dispatch import backends
+from hmops.core.dispatch.observers import observe
 from hmops.testing._catalogue import RECORDS
 from tests.conftest import EXHAUSTIVE
 from tests.transforms.subject import Subject, pattern

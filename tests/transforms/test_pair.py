@@ -10,7 +10,7 @@ from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves, tree_map
 
 import hmops
-from hmops.core.observers import observe
+from hmops.core.dispatch.observers import observe
 from hmops.core.primitive import registry
 from hmops.core.signature import as_tuple
 from hmops.testing._catalogue import RECORDS

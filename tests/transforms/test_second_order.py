@@ -8,8 +8,8 @@ import torch
 from torch.func import grad, jvp, vmap
 
 import hmops
-from hmops.core import derivatives
-from hmops.core.observers import observe
+from hmops.core.autodiff import derivatives
+from hmops.core.dispatch.observers import observe
 from hmops.ops.gate.cases import gate
 from hmops.ops.mhc.cases import projection_operands
 from hmops.reference import dsa_chunked, key_slots

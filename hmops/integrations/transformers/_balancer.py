@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from transformers import PreTrainedModel, TrainerCallback
 
-from hmops.core.torch_internals import under_torch_func
+from hmops.core.torch_glue.torch_internals import under_torch_func
 from hmops.integrations.transformers._routers import GroupedRouter, TopKRouter
 from hmops.nn._options import as_number
 from hmops.ops.slots import DROPPED, count_slots

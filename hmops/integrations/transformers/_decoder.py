@@ -9,7 +9,7 @@ from transformers import DynamicCache
 from transformers.masking_utils import create_recurrent_attention_mask
 from transformers.utils.deprecation import deprecate_kwarg
 
-from hmops.core.choice import warn_once
+from hmops.core.dispatch.choice import warn_once
 from hmops.integrations.transformers._documents import Documents, find_restarts
 from hmops.integrations.transformers._hooks import is_watched
 from hmops.integrations.transformers._indexer_loss import Model, Tally

@@ -16,7 +16,7 @@ from transformers.masking_utils import build_attention_mask_from_topk
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.models.deepseek_v32.modeling_deepseek_v32 import apply_rotary_pos_emb_interleave
 
-from hmops.core.torch_internals import under_torch_func
+from hmops.core.torch_glue.torch_internals import under_torch_func
 from hmops.integrations.transformers._documents import Documents
 from hmops.integrations.transformers._hooks import has_own_hooks
 from hmops.integrations.transformers._indexer_loss import Tally

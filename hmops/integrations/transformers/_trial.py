@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hmops.core.backends import REFERENCE, backend
+from hmops.core.dispatch.backends import REFERENCE, backend
 from hmops.integrations.transformers._part import Part, set_part, stock_class
 
 Plan = dict[type[nn.Module], type[Part]]  # a part for each of some stock classes

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from hmops.core.checks import check_shape, check_tensor, reported_as
-from hmops.core.torch_internals import under_torch_func
+from hmops.core.torch_glue.torch_internals import under_torch_func
 from hmops.ops.coefficient import check_coefficient, weighted_mean
 from hmops.ops.dsa.primitives import attention_lse_op, indexer_lse_op, kl_op
 from hmops.ops.index_lists import IndexList, as_index_tensor

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from hmops.core.checks import INTEGERS, check_dtype, check_floats, check_range, check_shape
-from hmops.core.choice import warn_once
 from hmops.core.define import define_op, open_to_kernels
+from hmops.core.dispatch.choice import warn_once
 from hmops.kernels.interface import Spec
 from hmops.ops.gate_plan import ROUTE, ROUTE_GRAD
 from hmops.ops.product_rule import product_terms, total

@@ -8,9 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hmops.core import backends
 from hmops.core.checks import check_dtype, check_tensor, is_dtensor, is_dual
-from hmops.core.torch_internals import current_backward, is_exporting, under_torch_func, view_root, will_backward_reach
+from hmops.core.dispatch import backends
+from hmops.core.torch_glue.torch_internals import (
+    current_backward,
+    is_exporting,
+    under_torch_func,
+    view_root,
+    will_backward_reach,
+)
 from hmops.ops.grouped_matmul.overwriting import address_of, clear_once, clear_once_in_a_graph
 from hmops.ops.grouped_matmul.primitives import accumulate_op, matmul_op, matmul_vjp
 

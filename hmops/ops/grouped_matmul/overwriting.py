@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from hmops.core.checks import is_dtensor
-from hmops.core.storage import check_storage
-from hmops.core.torch_internals import current_backward
+from hmops.core.dispatch.storage import check_storage
+from hmops.core.torch_glue.torch_internals import current_backward
 
 # The backward that last cleared it, for each parameter in eager code, and by its address for each buffer.
 _by_parameter = WeakIdKeyDictionary()

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from hmops.core.checks import INTEGERS, check_dtype, check_floats, check_range, check_shape, holds
-from hmops.core.choice import warn_once
 from hmops.core.define import define_op
+from hmops.core.dispatch.choice import warn_once
 from hmops.kernels.interface import Spec
 from hmops.ops.product_rule import product_terms, total
 from hmops.reference import moe as reference

@@ -5,7 +5,7 @@ from unittest import mock
 import torch
 
 import hmops
-from hmops.core import backends, choice, observers
+from hmops.core.dispatch import backends, choice, observers
 from hmops.testing._catalogue import RECORDS, VENDOR_SIZED
 from hmops.testing._flat import gradients
 

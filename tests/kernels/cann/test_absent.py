@@ -7,7 +7,7 @@ import torch
 from torch._subclasses import FakeTensorMode
 
 import hmops
-from hmops.core import backends, choice
+from hmops.core.dispatch import backends, choice
 from hmops.kernels import cann
 from tests.kernels.cann.calls import NAMED
 from tests.kernels.cann.doubles import installed, write_kernel_list

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import hmops
-from hmops.core import backends
-from hmops.core.choice import choose
+from hmops.core.dispatch import backends
+from hmops.core.dispatch.choice import choose
 from hmops.core.primitive import registry
 from hmops.kernels import cann
 from hmops.kernels.cann import vendor

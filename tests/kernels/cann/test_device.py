@@ -6,9 +6,9 @@ Meta tensors stand for the device's: they have no values, so any attempt to read
 import pytest
 import torch
 
-from hmops.core.execution import executor
+from hmops.core.dispatch.execution import executor
 from hmops.core.primitive import registry
-from hmops.core.torch_internals import TorchDispatchMode
+from hmops.core.torch_glue.torch_internals import TorchDispatchMode
 from hmops.kernels import cann
 from hmops.testing._flat import map_tensors
 from tests.kernels.cann.calls import every_call

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import hmops
-from hmops.core import backends
+from hmops.core.dispatch import backends
 from hmops.testing import _backends, check_backends
 from hmops.testing._catalogue import Draw
 from tests.backends.records import dsa_loss, dsa_operands, projection_operands

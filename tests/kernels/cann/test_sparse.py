@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import hmops
-from hmops.core import backends, observers
+from hmops.core.dispatch import backends, observers
 from hmops.kernels.cann.key_slots import bank_slots
 from hmops.reference.key_slots import pieces
 from hmops.testing import check_backends

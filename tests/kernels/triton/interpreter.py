@@ -14,7 +14,7 @@ import triton.language as tl
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, ReduceScanOpInterface, TensorHandle
 
-from hmops.core.execution import forget_plans
+from hmops.core.dispatch.execution import forget_plans
 from hmops.kernels.triton import launch
 
 

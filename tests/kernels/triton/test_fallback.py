@@ -21,9 +21,9 @@ from triton.runtime.interpreter import InterpretedFunction
 from triton.runtime.jit import JITFunction
 
 import hmops
-from hmops.core import backends, choice
-from hmops.core.execution import forget_plans
-from hmops.core.observers import observe
+from hmops.core.dispatch import backends, choice
+from hmops.core.dispatch.execution import forget_plans
+from hmops.core.dispatch.observers import observe
 from hmops.kernels import triton as backend
 from hmops.kernels.triton import chips, launch, loading, probe
 

@@ -19,7 +19,7 @@ from unittest import mock
 
 import torch
 
-from hmops.core.execution import forget_plans
+from hmops.core.dispatch.execution import forget_plans
 from hmops.kernels.cann import vendor
 from tests.kernels.cann.doubles.dsa import Indexer
 from tests.kernels.cann.doubles.grouped_matmul import GroupedMatmul

@@ -7,8 +7,8 @@ from unittest import mock
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from hmops.core.execution import Plan
-from hmops.core.observers import Call
+from hmops.core.dispatch.execution import Plan
+from hmops.core.dispatch.observers import Call
 from hmops.core.primitive import registry, unwrap
 from hmops.kernels import triton as backend
 from hmops.kernels.triton import chips, launch

@@ -1,0 +1,1 @@
+"""Where an op's derivatives come from, and how autograd reaches them."""

@@ -1,0 +1,97 @@
+"""The primitives of an explicit `jvp` rule and an explicit `hvp` rule.
+
+Such a primitive enters the dispatcher only once it has a use for kernels. Until then its rule runs in the open, where
+a compiler can fuse it with its neighbours.
+"""
+
+import inspect
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from hmops.core.autodiff.autograd import Options
+from hmops.core.autodiff.backward import derivative_of
+from hmops.core.autodiff.derivatives import unshared
+from hmops.core.primitive import Primitive, zeros_like_spec
+from hmops.core.signature import Rule, as_tuple
+
+Function = Callable[..., Any]
+
+
+def jvp_of(
+    forward: Primitive,
+    backward: Primitive,
+    jvp: Function,
+    outputs: Sequence[str],
+    residuals: Collection[str],
+    unsaved: frozenset[str],
+) -> Primitive:
+    """From the tangents of the inputs to those of the outputs."""
+    tangents = {f"d_{name}": name for name in forward.differentiable}
+    rule = _rule(forward, backward, jvp, tangents, {*residuals, *unsaved})
+    return _primitive(forward, backward, "jvp", rule, tangents, {f"d_{name}": name for name in outputs}, unsaved)
+
+
+def hvp_of(
+    forward: Primitive, backward: Primitive, hvp: Function, varying: Collection[str], residuals: Collection[str]
+) -> Primitive:
+    """From the tangents `t_<name>` of what the backward reads to those of its gradients.
+
+    A saved output counts as one more input, so it has a tangent and a result. The cotangents' tangents are seeds only
+    if the rule asks for them: the backward is linear in its cotangents, and so can serve the others itself.
+    """
+    varied = [*forward.differentiable, *(name for name in backward.names if name in varying)]
+    read = {f"t_{name}": name for name in varied if name not in backward.unsaved}
+    named = inspect.signature(hvp).parameters  # `**rest` does not count, for a rule may ignore it
+    seeds = {f"t_{name}": like for name, like in backward.seeds.items() if f"t_{name}" in named} | read | backward.seeds
+    if taken := [name for name in seeds if name in (*forward.names, *forward.outputs)]:
+        raise ValueError(f"{forward.name}: the name {taken[0]} is reserved in an op with an hvp rule")
+    rule = _rule(forward, backward, hvp, seeds, {*residuals, *backward.unsaved})
+    return _primitive(forward, backward, "hvp", rule, seeds, {f"t_d_{name}": name for name in varied}, backward.unsaved)
+
+
+def _rule(
+    forward: Primitive, backward: Primitive, function: Function, seeds: Collection[str], hidden: Collection[str]
+) -> Rule:
+    saved = [name for name in backward.saved_names if name not in hidden]
+    return Rule(forward.name, function, [*seeds, *saved, "bind", "vjp", "wanted"])
+
+
+def _primitive(
+    forward: Primitive,
+    backward: Primitive,
+    kind: str,
+    rule: Rule,
+    seeds: Mapping[str, str],
+    results: Mapping[str, str],
+    unsaved: frozenset[str],
+) -> Primitive:
+
+    def reference(wanted: Any, backend: str, batch_dims: int = 0, **call: Any) -> list[Tensor | None]:
+        options, inputs = Options(backend, batch_dims), forward.differentiable
+
+        def vjp(**changed: Any) -> tuple[Tensor | None, ...]:
+            if strays := [name for name in changed if name not in backward.names]:
+                raise TypeError(f"{forward.name}: the {kind} rule gives vjp {strays[0]}, which it does not take")
+            asked = wanted[: len(inputs)] if kind == "hvp" else [call[f"d_{name}"] for name in inputs]
+            flags = [entry is not None for entry in asked]
+            values = dict.fromkeys(backward.seeds) | call | changed | {"wanted": flags}
+            if not any(flags):
+                return (None,) * len(inputs)
+            return as_tuple(options.bind(backward.op, *map(values.__getitem__, backward.names)))
+
+        anchor = call[forward.anchor]
+        absent = primitive.zero_seeds(rule, primitive.specs([call.get(n, ()) for n in primitive.names], batch_dims))
+        zeros = {name: zeros_like_spec(spec, anchor, anchor.shape[:batch_dims]) for name, spec in absent.items()}
+        found = as_tuple(rule.by_keyword({"bind": options.bind_op, "vjp": vjp, "wanted": wanted} | call | zeros))
+        for name, result in zip(inputs, found, strict=False) if kind == "hvp" else ():
+            if result is not None and name in unsaved:  # double backward has no way to it but through an output
+                raise TypeError(f"{forward.name}: the hvp rule must give None for {name}, which vjp does not read")
+        if len(found) != len(results):
+            raise TypeError(f"{forward.name}: the {kind} rule gave {len(found)} results, expected {list(results)}")
+        return unshared(found, [*call.values(), *zeros.values()])
+
+    kept = [name for name in backward.names if name in forward.outputs]
+    primitive = derivative_of(forward, kind, reference, seeds, kept, results, unsaved=unsaved)
+    return primitive

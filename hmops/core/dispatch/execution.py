@@ -1,0 +1,213 @@
+"""Running a primitive on real tensors. All that follows from shapes alone is worked out once and cached."""
+
+import itertools
+import math
+import os
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from operator import methodcaller
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hmops.core.dispatch import observers
+from hmops.core.dispatch.backends import AUTO, REFERENCE, RULE, BackendError
+from hmops.core.dispatch.choice import choose, warn_of_fallback, warn_once
+from hmops.core.dispatch.storage import check_storage
+from hmops.core.primitive import Primitive, unwrap, zeros_like_spec
+from hmops.core.signature import Rule
+from hmops.core.torch_glue.torch_internals import autocast_disabled, is_profiling
+from hmops.kernels.interface import Kernel, Unusable
+
+_CHECK_DEVICE_VALUES = os.environ.get("HMOPS_CHECK_VALUES", "0") not in ("", "0")
+_MAX_PLANS = 4096  # token counts that change every step must not grow the cache for ever
+_plans: dict[tuple[Any, ...], "Plan"] = {}
+
+
+def forget_plans() -> None:
+    """Call after anything that changes which backend would be chosen."""
+    _plans.clear()
+
+
+def _allocator(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Callable[[], Tensor]:
+    sizes: Any = shape or [()]  # torch parses loose sizes faster than a tuple
+    return partial(torch.empty, *sizes, dtype=dtype, device=device)
+
+
+def _reshaper(old: tuple[int, ...], new: tuple[int, ...], samples: tuple[int, ...]) -> Callable[[Tensor], Tensor]:
+    if new == (1, *old):  # quicker, which shows where a dozen inputs have no row axis
+        return methodcaller("unsqueeze", len(samples))
+    return methodcaller("reshape", *samples, *new)
+
+
+def _fill_with_zeros(out: Any, **_: Any) -> None:
+    for tensor in out:
+        if tensor is not None:
+            tensor.zero_()
+
+
+class Plan:
+    """How to serve every call with these shapes, dtypes, devices and options."""
+
+    def __init__(
+        self, primitive: Primitive, args: Sequence[Any], backend: str, batch_dims: int, failed: Mapping[str, str] = {}
+    ) -> None:
+        specs = primitive.specs(args, batch_dims)
+        outputs = primitive.infer(specs)
+        row_axes = primitive.row_axes(specs)
+        flat = primitive.flat_specs(specs, row_axes)
+        self.primitive, self.forced, self.failed = primitive, backend, failed
+        self.wanted = primitive.flat_outputs(outputs, row_axes)
+        choice, kernel = choose(primitive, backend, {**flat, "wanted": self.wanted}, batch_dims > 0, failed)
+        if choice.backend is None or kernel is None:
+            raise BackendError(f"{primitive.name}: the forced backend {backend!r} {choice.declined[backend]}")
+        warn_of_fallback(choice, primitive.facts.part_of)
+        self.backend = choice.backend
+        if self.backend in (REFERENCE, RULE) and primitive.gives_zeros(specs, outputs):
+            kernel = Kernel(_fill_with_zeros)
+        self.kernel = primitive.rule(kernel.run)
+        if ignored := set(primitive.seeds) - set(self.kernel.names):
+            raise TypeError(f"{primitive.name}: the {self.backend} kernel does not take {', '.join(sorted(ignored))}")
+        self.fills_out = "out" in self.kernel.names
+        self.batch = tuple(args[primitive.names.index(primitive.anchor)].shape[:batch_dims])
+        # Nested vmaps become one axis. That may copy a shared operand, as in torch's own rules, which on the CPU would
+        # cost more than a loop over the outer axes.
+        self.merges = kernel.takes_samples and batch_dims > 1 and self.backend != "cpu"
+        seen = (math.prod(self.batch),) if self.merges else self.batch[-1:]
+        self.samples = seen if kernel.takes_samples else ()  # the axis that the kernel sees, if any
+        self.zeros = list(primitive.flat_specs(primitive.zero_seeds(self.kernel, specs), row_axes).items())
+        self.reshapes = [
+            (name, _reshaper(specs[name].shape, flat[name].shape, self.samples))
+            for name in primitive.row_inputs
+            if flat[name] != specs[name]
+        ]
+        self.views = (
+            [spec and (*self.samples, *spec.shape) for spec in self.wanted] if row_axes not in (None, 1) else []
+        )
+        self.outputs = outputs
+        device = specs[primitive.anchor].device
+        self.allocators = [spec and _allocator((*self.batch, *spec.shape), spec.dtype, device) for spec in outputs]
+        on_host = all(specs[name] is None or specs[name].device.type == "cpu" for name in primitive.host_inputs)
+        checks = primitive.check_values and (on_host or _CHECK_DEVICE_VALUES)
+        self.check = primitive.rule(primitive.check_values) if checks else None
+
+    def run(self, args: Sequence[Any]) -> Sequence[Tensor | None]:
+        if not self.batch and not self.fills_out:
+            return self._own(self._run_sample(args, ()), args)
+        outputs = [allocate and allocate() for allocate in self.allocators]
+        if 0 in self.batch:
+            return outputs
+        if self.merges:
+            last = len(self.batch) - 1
+            self._run_sample(
+                *([v.flatten(0, last) if isinstance(v, Tensor) else v for v in vs] for vs in (args, outputs))
+            )
+            return outputs
+        if self.batch == self.samples:
+            self._run_sample(args, outputs)
+            return outputs
+        # This loop is inside the op, so a compiled graph does not depend on the batch size.
+        for index in itertools.product(*map(range, self.batch[:-1] if self.samples else self.batch)):
+            targets = [None if output is None else output[index] for output in outputs]
+            results = self._run_sample([arg[index] if isinstance(arg, Tensor) else arg for arg in args], targets)
+            for target, result in zip(targets, results, strict=False):
+                if target is not None and result is not None:
+                    target.copy_(result.reshape(target.shape))
+        return outputs
+
+    def run_profiled(self, args: Sequence[Any]) -> Sequence[Tensor | None]:
+        with torch.profiler.record_function(f"{self.primitive.qualname}[{self.backend}]"):
+            return self.run(args)
+
+    def after_failure(self, error: Unusable, args: Sequence[Any], forced: str) -> "Plan":
+        """The plan of the next backend. It allocates its own outputs, so nothing half-written is seen."""
+        if forced != AUTO:
+            raise BackendError(f"{self.primitive.name}: the forced backend {forced!r} {error}") from error
+        plan = Plan(self.primitive, args, AUTO, len(self.batch), {**self.failed, self.backend: str(error)})
+        if plan.backend != REFERENCE:  # else it has warned of that, with this reason
+            message = f"{self.primitive.qualname} runs on {plan.backend}, because {self.backend} {error}"
+            warn_once(message, key=f"{self.primitive.qualname} {self.backend}")
+        return plan
+
+    def _run_sample(self, args: Sequence[Any], targets: Sequence[Any]) -> Sequence[Tensor | None]:
+        """Fill `targets`, or return the results if the kernel allocates its own."""
+        primitive = self.primitive
+        values = dict(zip(primitive.names, args))  # noqa: B905 (the schema fixes the count)
+        for name, reshape in self.reshapes:
+            values[name] = reshape(values[name])
+        for name, spec in self.zeros:
+            values[name] = zeros_like_spec(spec, values[primitive.anchor], self.samples)
+        values["wanted"], values["backend"] = self.wanted, self.forced
+        if self.check and self.samples:
+            self._check_samples(self.check, values)
+        elif self.check:
+            primitive.check(self.check, values)
+        if not self.fills_out:
+            source = f"the {self.backend} kernel"
+            return primitive.conform(self.kernel(values), self.wanted, values[primitive.anchor], source)
+        if self.views:
+            pairs = zip(targets, self.views, strict=True)
+            targets = [None if shape is None else target.view(*shape) for target, shape in pairs]
+        values["out"] = tuple.__new__(primitive.Outputs, targets)
+        self.kernel(values)
+        return ()
+
+    def _check_samples(self, check: Rule, values: dict[str, Any]) -> None:
+        lists = [values[name] for name in self.primitive.host_inputs if values[name] is not None]
+        are_shared = all(tensor.stride(0) == 0 for tensor in lists)
+        for i in range(1 if are_shared else self.samples[0]):
+            sample = {name: v[i] if isinstance(v := values[name], Tensor) else v for name in check.names}
+            self.primitive.check(check, sample)
+
+    def _own(self, results: Sequence[Tensor | None], args: Sequence[Any]) -> list[Tensor | None]:
+        """Results as the fake rule describes them: contiguous, and sharing memory with nothing."""
+        taken = {arg.untyped_storage().data_ptr() for arg in args if isinstance(arg, Tensor)}
+        owned: list[Tensor | None] = []
+        for result, spec in zip(results, self.outputs, strict=True):
+            if result is not None and spec is not None:
+                shared = result.untyped_storage().data_ptr() in taken
+                if shared or result.storage_offset() or not result.is_contiguous():
+                    result = result.clone(memory_format=torch.contiguous_format)
+                taken.add(result.untyped_storage().data_ptr())
+                # A fresh header: autograd forbids in-place changes to a view made inside an op.
+                result = result.new_empty(0).set_(result.untyped_storage(), 0, spec.shape)  # type: ignore[call-overload]
+            owned.append(result)
+        return owned
+
+
+def executor(primitive: Primitive) -> Callable[..., Any]:
+    """The primitive's kernel for every device."""
+    name, names = primitive.name, primitive.names
+    tensors = [i for i, parameter in enumerate(primitive.parameters) if parameter.is_tensor]
+    lists = [i for i, parameter in enumerate(primitive.parameters) if "[]" in parameter.type]
+
+    def execute(*args: Any, backend: str = AUTO, batch_dims: int = 0) -> Any:
+        check_storage(name, names, args, tensors)
+        parts: list[Any] = [*args, primitive, backend, batch_dims]
+        for i in tensors:
+            if (tensor := parts[i]) is not None:
+                parts[i] = tensor.shape, tensor.dtype, tensor.device
+        for i in lists:
+            parts[i] = parts[i] if parts[i] is None else tuple(parts[i])
+        key = tuple(parts)
+        plan = _plans.get(key)
+        if plan is None:
+            if len(_plans) >= _MAX_PLANS:
+                forget_plans()
+            plan = _plans[key] = Plan(primitive, args, backend, batch_dims)
+        with autocast_disabled():
+            if not primitive.outputs:
+                for hook in observers.before_mutation:
+                    hook(primitive, args[0])
+            while True:
+                try:
+                    outputs = plan.run_profiled(args) if is_profiling() else plan.run(args)
+                    break
+                except Unusable as error:
+                    plan = _plans[key] = plan.after_failure(error, args, backend)
+            for observer in observers.active:
+                observer(observers.Call(primitive, plan.backend, args, tuple(outputs), batch_dims))
+        return unwrap(outputs)
+
+    return execute
