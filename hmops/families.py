@@ -16,10 +16,11 @@ def modules_named(name: str) -> list[ModuleType]:
     return _import_those_present([f"ops.{family}.{name}" for family in FAMILIES])
 
 
-def kernels_of(backend: str) -> dict[str, Kernel]:
-    """By the primitive's name, from each family's file in the backend's folder."""
+def kernels_of(backend: str) -> dict[str, list[Kernel]]:
+    """By the primitive's name, from each family's file in the backend's folder. That gives one kernel or a list."""
     modules = _import_those_present([f"kernels.{backend}.{family}" for family in FAMILIES])
-    return {name: kernel for module in modules for name, kernel in module.KERNELS.items()}
+    entries = [entry for module in modules for entry in module.KERNELS.items()]
+    return {name: [listed] if isinstance(listed, Kernel) else listed for name, listed in entries}
 
 
 def _import_those_present(names: list[str]) -> list[ModuleType]:

@@ -1,7 +1,8 @@
 """What a backend hands to the core, and what it is told about a call.
 
 A backend package has two functions: `unavailable(device)` gives the reason why it cannot run there, or None, and
-`kernels()` maps primitive names to `Kernel`s. docs/internals/architecture.md has the whole protocol.
+`kernels()` maps each primitive's name to its `Kernel`s, best first. If some are for certain chips only, `chip()` names
+the one that is present. docs/internals/architecture.md has the whole protocol.
 """
 
 from collections.abc import Callable
@@ -30,16 +31,23 @@ class Kernel(NamedTuple):
     backend's kernel, if there is one, would be cheaper. With `takes_samples`, vmap's axis stays in front of every
     tensor, for one call instead of a loop. That needs `out`, and value checks that read only the primitive's
     `host_inputs`.
+
+    `chips` are those that it is written for, or empty for all of its backend's. `rounds_inside` says that it holds
+    intermediate results in the call's narrowest dtype, for which checks and replays then allow. `name` tells it from
+    the backend's other kernels for the op.
     """
 
     run: Callable[..., Any]
     declines: Callable[..., str | None] | None = None
     takes_samples: bool = False
     defers: Callable[..., str | None] | None = None
+    chips: tuple[str, ...] = ()
+    rounds_inside: bool = False
+    name: str = ""
 
 
 class Unusable(RuntimeError):
     """A kernel has found, only as it ran, that this installation cannot serve the call. It has changed no argument.
 
-    The message follows the backend's name, as in "failed to compile ...". The call then goes to the next backend.
+    The message follows the backend's name, as in "failed to compile ...". The call then goes to the next kernel.
     """

@@ -20,7 +20,6 @@ from hmops.testing._tangents import tangent_calls
 
 Cotangents = Callable[[Tensors], Sequence[Tensor | None]]
 
-_ROUNDS_INSIDE = ("cann",)  # the vendor's kernels round intermediate results
 _NARROW = (torch.float16, torch.bfloat16)
 
 
@@ -187,7 +186,7 @@ class Trial:
 
     def _is_exact(self, calls: Sequence[observers.Call]) -> bool:
         """Whether these calls are held to a single rounding."""
-        rounds_inside = any(call.backend in _ROUNDS_INSIDE for call in calls) or _chains_narrow_results(calls)
+        rounds_inside = any(call.kernel.rounds_inside for call in calls) or _chains_narrow_results(calls)
         return self.rounds_once and not rounds_inside
 
     def _check_inputs_unchanged(self) -> None:

@@ -3,12 +3,12 @@
 import functools
 
 from hmops.families import kernels_of
-from hmops.kernels.cann.vendor import unavailable
+from hmops.kernels.cann.vendor import chip, unavailable
 from hmops.kernels.interface import Kernel
 
-__all__ = ["kernels", "unavailable"]
+__all__ = ["chip", "kernels", "unavailable"]
 
 
 @functools.cache
-def kernels() -> dict[str, Kernel]:
+def kernels() -> dict[str, list[Kernel]]:
     return kernels_of("cann")

@@ -12,10 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hmops.kernels.cann.kernel import VendorKernel
 from hmops.kernels.cann.limits import HALVES, at_most, one_of
 from hmops.kernels.cann.operands import dense
 from hmops.kernels.cann.vendor import VendorOp
-from hmops.kernels.interface import Kernel, Spec
+from hmops.kernels.interface import Spec
 from hmops.reference.dsa_backward import backward_from
 from hmops.reference.grouped_matmul import group_ends
 
@@ -158,7 +159,7 @@ def _many_short_rows(index_query: Spec, index_key: Spec) -> str | None:
 
 
 KERNELS = {
-    "dsa_dense_indexer_lse": Kernel(_lse, partial(_indexer_limits, _LSE), defers=_many_short_rows),
-    "dsa_dense_indexer_kl_loss": Kernel(_kl, _kl_declines, defers=_many_short_rows),
-    "dsa_dense_indexer_kl_loss_backward": Kernel(backward_from(_kl), _kl_declines, defers=_many_short_rows),
+    "dsa_dense_indexer_lse": VendorKernel(_lse, partial(_indexer_limits, _LSE), defers=_many_short_rows),
+    "dsa_dense_indexer_kl_loss": VendorKernel(_kl, _kl_declines, defers=_many_short_rows),
+    "dsa_dense_indexer_kl_loss_backward": VendorKernel(backward_from(_kl), _kl_declines, defers=_many_short_rows),
 }

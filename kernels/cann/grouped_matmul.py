@@ -9,10 +9,11 @@ import math
 import torch
 from torch import Tensor
 
+from hmops.kernels.cann.kernel import VendorKernel
 from hmops.kernels.cann.limits import HALVES, at_most, one_of
 from hmops.kernels.cann.operands import dense
 from hmops.kernels.cann.vendor import VendorOp
-from hmops.kernels.interface import Kernel, Spec
+from hmops.kernels.interface import Spec
 from hmops.kernels.transfer import upload
 from hmops.reference.grouped_matmul import group_ends
 
@@ -90,7 +91,7 @@ def _accumulate_declines(x: Spec, weight: Spec, group_list: Spec) -> str | None:
 
 
 KERNELS = {
-    "grouped_matmul": Kernel(_matmul, _matmul_declines, defers=_matmul_defers),
-    "grouped_matmul_outer": Kernel(_outer, _outer_declines),
-    "grouped_matmul_accumulate_": Kernel(_accumulate, _accumulate_declines),
+    "grouped_matmul": VendorKernel(_matmul, _matmul_declines, defers=_matmul_defers),
+    "grouped_matmul_outer": VendorKernel(_outer, _outer_declines),
+    "grouped_matmul_accumulate_": VendorKernel(_accumulate, _accumulate_declines),
 }

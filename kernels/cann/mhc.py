@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hmops.kernels.cann.kernel import VendorKernel
 from hmops.kernels.cann.limits import HALVES, at_most, multiple_of, one_of
 from hmops.kernels.cann.operands import dense
 from hmops.kernels.cann.vendor import OMNI, VendorOp, chip
-from hmops.kernels.interface import Kernel, Spec
+from hmops.kernels.interface import Spec
 
 _STREAMS = (4, 6, 8)
 
@@ -160,12 +161,14 @@ def _sinkhorn_limits(sources: _Sources, h_res: Spec, sinkhorn_iters: int) -> str
 
 
 KERNELS = {
-    "mhc_pre": Kernel(_pre, lambda x, num_stream: _stream_limits(_PRE, x, num_stream, 16)),
-    "mhc_pre_backward": Kernel(_pre_backward, lambda x, num_stream: _stream_limits(_PRE_BACKWARD, x, num_stream, 64)),
-    "sinkhorn": Kernel(_sinkhorn, partial(_sinkhorn_limits, _SINKHORN)),
-    "sinkhorn_backward": Kernel(_sinkhorn_backward, partial(_sinkhorn_limits, _SINKHORN_BOTH_WAYS)),
-    "mhc_post": Kernel(_post, lambda residual, num_stream: _stream_limits(_POST, residual, num_stream)),
-    "mhc_post_backward": Kernel(
+    "mhc_pre": VendorKernel(_pre, lambda x, num_stream: _stream_limits(_PRE, x, num_stream, 16)),
+    "mhc_pre_backward": VendorKernel(
+        _pre_backward, lambda x, num_stream: _stream_limits(_PRE_BACKWARD, x, num_stream, 64)
+    ),
+    "sinkhorn": VendorKernel(_sinkhorn, partial(_sinkhorn_limits, _SINKHORN)),
+    "sinkhorn_backward": VendorKernel(_sinkhorn_backward, partial(_sinkhorn_limits, _SINKHORN_BOTH_WAYS)),
+    "mhc_post": VendorKernel(_post, lambda residual, num_stream: _stream_limits(_POST, residual, num_stream)),
+    "mhc_post_backward": VendorKernel(
         _post_backward, lambda residual, num_stream: _stream_limits(_POST_BACKWARD, residual, num_stream)
     ),
 }

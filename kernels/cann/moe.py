@@ -6,10 +6,11 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from hmops.kernels.cann.kernel import VendorKernel
 from hmops.kernels.cann.limits import at_most
 from hmops.kernels.cann.operands import dense
 from hmops.kernels.cann.vendor import VendorOp, chip
-from hmops.kernels.interface import Kernel, Spec
+from hmops.kernels.interface import Spec
 from hmops.kernels.transfer import upload
 from hmops.reference.moe import dropped_last
 
@@ -91,10 +92,14 @@ def _has_a_limit(limit: float | None) -> str | None:
 
 
 KERNELS = {
-    "moe_token_permute": Kernel(_permute, lambda indices: _slot_limits(_PERMUTE, indices)),
-    "moe_token_permute_backward": Kernel(_permute_backward, lambda indices: _slot_limits(_PERMUTE_BACKWARD, indices)),
-    "moe_token_unpermute": Kernel(_unpermute, lambda probs: _slot_limits(_UNPERMUTE, probs)),
-    "moe_token_unpermute_backward": Kernel(_unpermute_backward, lambda probs: _slot_limits(_UNPERMUTE_BACKWARD, probs)),
-    "swiglu": Kernel(_swiglu, partial(_swiglu_limits, _SWIGLU), defers=_has_a_limit),
-    "swiglu_backward": Kernel(_swiglu_backward, partial(_swiglu_limits, _SWIGLU_BACKWARD), defers=_has_a_limit),
+    "moe_token_permute": VendorKernel(_permute, lambda indices: _slot_limits(_PERMUTE, indices)),
+    "moe_token_permute_backward": VendorKernel(
+        _permute_backward, lambda indices: _slot_limits(_PERMUTE_BACKWARD, indices)
+    ),
+    "moe_token_unpermute": VendorKernel(_unpermute, lambda probs: _slot_limits(_UNPERMUTE, probs)),
+    "moe_token_unpermute_backward": VendorKernel(
+        _unpermute_backward, lambda probs: _slot_limits(_UNPERMUTE_BACKWARD, probs)
+    ),
+    "swiglu": VendorKernel(_swiglu, partial(_swiglu_limits, _SWIGLU), defers=_has_a_limit),
+    "swiglu_backward": VendorKernel(_swiglu_backward, partial(_swiglu_limits, _SWIGLU_BACKWARD), defers=_has_a_limit),
 }

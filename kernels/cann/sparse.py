@@ -8,11 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from hmops.kernels.cann.kernel import VendorKernel
 from hmops.kernels.cann.key_slots import MOST_EXACT, bank_slots
 from hmops.kernels.cann.limits import HALVES, at_most, one_of
 from hmops.kernels.cann.operands import dense
 from hmops.kernels.cann.vendor import VendorOp, chip
-from hmops.kernels.interface import Kernel, Spec
+from hmops.kernels.interface import Spec
 
 _ATTENTION = VendorOp("npu_sparse_flash_attention", listed=True)
 _ROPE_WIDTH = 64
@@ -113,4 +114,4 @@ def _declines(
     )
 
 
-KERNELS = {"dsa_sparse_attention": Kernel(_attention, _declines)}
+KERNELS = {"dsa_sparse_attention": VendorKernel(_attention, _declines)}

@@ -19,6 +19,6 @@ def unavailable(device: torch.device) -> str | None:
 
 
 @functools.cache
-def kernels() -> dict[str, Kernel]:
+def kernels() -> dict[str, list[Kernel]]:
     extension.load()
     return kernels_of("cpu")

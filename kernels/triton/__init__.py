@@ -41,7 +41,7 @@ def _import_failure() -> str | None:
 
 
 @functools.cache
-def kernels() -> dict[str, Kernel]:
+def kernels() -> dict[str, list[Kernel]]:
     from hmops.kernels.triton.launch import guarded
 
-    return {name: guarded(kernel) for name, kernel in kernels_of("triton").items()}
+    return {name: list(map(guarded, listed)) for name, listed in kernels_of("triton").items()}

@@ -71,8 +71,8 @@ def test_a_wrong_kernel_is_caught(kind):
 
 def test_a_wrong_kernel_of_a_built_in_op_is_caught(monkeypatch):
     kernels = hmops.core.dispatch.backends.load("cpu").kernels()
-    wrong = kernels["sinkhorn_jvp"]._replace(run=lambda d_h_res, out: out.d_y.zero_())
-    monkeypatch.setitem(kernels, "sinkhorn_jvp", wrong)
+    wrong = kernels["sinkhorn_jvp"][0]._replace(run=lambda d_h_res, out: out.d_y.zero_())
+    monkeypatch.setitem(kernels, "sinkhorn_jvp", [wrong])
     with pytest.raises(AssertionError, match="backend cpu: d_y of sinkhorn_jvp at"):
         check_backends(hmops.sinkhorn, (torch.randn(3, 2, 2), 11))  # a call that no other test has planned
 

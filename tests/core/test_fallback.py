@@ -17,12 +17,13 @@ X = torch.ones(2, 4)
 
 @pytest.fixture
 def install(monkeypatch):
-    """Gives two backends a kernel each for one op, or none, and tries them in that order."""
+    """Gives two backends a kernel each for one op, a list of them or none, and tries them in that order."""
 
     def install(first, second, op="swiglu"):
         def load(name):
             kernel = {"cann": first, "triton": second}.get(name)
-            return SimpleNamespace(unavailable=lambda device: None, kernels=lambda: {op: kernel} if kernel else {})
+            listed = {op: [kernel] if isinstance(kernel, Kernel) else kernel or []}
+            return SimpleNamespace(unavailable=lambda device: None, kernels=lambda: listed, chip=lambda: "A3")
 
         monkeypatch.setattr(backends, "load", load)
         forget_plans()
@@ -43,6 +44,27 @@ def unusable(tries):
         raise Unusable("failed to compile")
 
     return Kernel(run)
+
+
+def test_a_backend_offers_its_best_kernel_for_the_chip_and_the_call(install):
+    wide_only = filling(2, declines=lambda x: "needs more columns" if x.shape[1] < 8 else None)
+    install([filling(1, chips=("950",)), wide_only, filling(3, chips=("A2", "A3"))], filling(4))
+    assert [hmops.swiglu(torch.ones(1, width))[0, 0] for width in (8, 4)] == [2, 3]
+
+
+def test_each_kernel_of_a_backend_gives_its_reason(install):
+    new, old = (filling(1, declines=lambda n=n: f"needs {n} rows", name=name) for name, n in (("new", 8), ("old", 4)))
+    install([new, old], [filling(2, chips=("950",))])
+    declined = hmops.explain(hmops.swiglu, X).forward[0].declined
+    assert declined["cann"] == "needs 8 rows (for new), or needs 4 rows (for old)"
+    assert declined["triton"] == "has no kernel for this op on the A3"
+
+
+@pytest.mark.parametrize("forced", ["auto", "cann"])
+def test_an_unusable_kernel_gives_way_to_its_backends_next(install, forced):
+    install([unusable([]), filling(2, name="the older kernel")], filling(3))
+    with hmops.backend(forced), pytest.warns(match="runs on the older kernel, because cann failed to compile"):
+        assert hmops.swiglu(X).unique().tolist() == [2]
 
 
 def test_an_unusable_kernel_gives_way_with_one_warning(install):

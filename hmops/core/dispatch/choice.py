@@ -40,28 +40,41 @@ def warn_once(message: str, key: str | None = None) -> None:
         warnings.warn(message, stacklevel=3)
 
 
-def offer(primitive: Primitive, name: str, specs: dict[str, Any]) -> Kernel | str:
-    """One backend's kernel for this call, or its reason for declining."""
+def _listed(primitive: Primitive, name: str, specs: dict[str, Any]) -> list[Kernel] | str:
+    """One backend's kernels for this op and device, best first, or why it has none."""
     device = specs[primitive.anchor].device
     if name in primitive.kernels:
         kernel, device_type = primitive.kernels[name]
-        if device_type not in (None, device.type):
-            return f"runs on {device_type} tensors, not {device.type}"
-    elif name not in backends.BUILT_IN or not primitive.is_built_in:
+        return [kernel] if device_type in (None, device.type) else f"runs on {device_type} tensors, not {device.type}"
+    if name not in backends.BUILT_IN or not primitive.is_built_in:
         return NO_KERNEL
-    elif any(isinstance(spec, Spec) and spec.dtype == torch.float64 for spec in specs.values()):
+    if any(isinstance(spec, Spec) and spec.dtype == torch.float64 for spec in specs.values()):
         return _NO_FLOAT64
-    elif reason := backends.load(name).unavailable(device):
+    package = backends.load(name)
+    if reason := package.unavailable(device):
         return reason
-    elif (kernel := backends.load(name).kernels().get(primitive.name)) is None:
+    if not (kernels := package.kernels().get(primitive.name)):
         return NO_KERNEL
-    return (kernel.declines and primitive.rule(kernel.declines)(specs)) or kernel
+    for_this_chip = [kernel for kernel in kernels if not kernel.chips or package.chip() in kernel.chips]
+    return for_this_chip or f"{NO_KERNEL} on the {package.chip()}"
+
+
+def offer(primitive: Primitive, name: str, specs: dict[str, Any], failed: Mapping[Kernel, str] = {}) -> Kernel | str:
+    """One backend's best kernel for this call, or its reasons for declining."""
+    if isinstance(kernels := _listed(primitive, name, specs), str):
+        return kernels
+    reasons: dict[str, str] = {}
+    for kernel in kernels:
+        if not (reason := failed.get(kernel) or (kernel.declines and primitive.rule(kernel.declines)(specs))):
+            return kernel
+        reasons.setdefault(reason, f"{reason} (for {kernel.name})")
+    return next(iter(reasons)) if len(reasons) == 1 else ", or ".join(reasons.values())
 
 
 def choose(
-    primitive: Primitive, forced: str, specs: dict[str, Any], mapped: bool = False, failed: Mapping[str, str] = {}
+    primitive: Primitive, forced: str, specs: dict[str, Any], mapped: bool = False, failed: Mapping[Kernel, str] = {}
 ) -> tuple[Choice, Kernel | None]:
-    """`mapped` tells that the call has batch axes, and `failed` has the backends that proved unusable for it."""
+    """`mapped` tells that the call has batch axes, and `failed` has the kernels that proved unusable for it."""
     if forced not in backends.known_names:
         raise ValueError(f"{primitive.name}: {backends.unknown_backend(forced)}")
     built_in = backends.ORDER.get(specs[primitive.anchor].device.type, ())
@@ -76,14 +89,14 @@ def choose(
         reason = kernel.defers and primitive.rule(kernel.defers)(specs)
         loops = mapped and not kernel.takes_samples
         for name in later if reason or loops else ():
-            other = failed.get(name) or offer(primitive, name, specs)
+            other = offer(primitive, name, specs, failed)
             if isinstance(other, Kernel) and (reason or other.takes_samples):
                 return f"defers to {name}: {reason or 'it would take the samples one by one'}"
         return None
 
     declined: dict[str, str] = {}
     for position, name in enumerate(names):
-        answer = failed.get(name) or offer(primitive, name, specs)
+        answer = offer(primitive, name, specs, failed)
         if isinstance(answer, Kernel) and name in built_in and name not in primitive.kernels:
             answer = cheaper_later(answer, names[position + 1 : -1]) or answer
         if isinstance(answer, Kernel):
@@ -96,7 +109,8 @@ def choose(
 
 def warn_of_fallback(choice: Choice, op: str) -> None:
     """The reference is expected for float64, and where nobody wrote a kernel."""
-    surprises = [f"{name} {why}" for name, why in choice.declined.items() if why not in (NO_KERNEL, _NO_FLOAT64)]
+    expected = NO_KERNEL, _NO_FLOAT64
+    surprises = [f"{name} {why}" for name, why in choice.declined.items() if not why.startswith(expected)]
     if choice.backend == REFERENCE and surprises:
         message = f"{choice.primitive} falls back to the slow reference: {'; '.join(surprises)}"
         warn_once(message, key=op)

@@ -51,7 +51,12 @@ class Plan:
     """How to serve every call with these shapes, dtypes, devices and options."""
 
     def __init__(
-        self, primitive: Primitive, args: Sequence[Any], backend: str, batch_dims: int, failed: Mapping[str, str] = {}
+        self,
+        primitive: Primitive,
+        args: Sequence[Any],
+        backend: str,
+        batch_dims: int,
+        failed: Mapping[Kernel, str] = {},
     ) -> None:
         specs = primitive.specs(args, batch_dims)
         outputs = primitive.infer(specs)
@@ -63,7 +68,7 @@ class Plan:
         if choice.backend is None or kernel is None:
             raise BackendError(f"{primitive.name}: the forced backend {backend!r} {choice.declined[backend]}")
         warn_of_fallback(choice, primitive.facts.part_of)
-        self.backend = choice.backend
+        self.backend, self.chosen = choice.backend, kernel
         if self.backend in (REFERENCE, RULE) and primitive.gives_zeros(specs, outputs):
             kernel = Kernel(_fill_with_zeros)
         self.kernel = primitive.rule(kernel.run)
@@ -121,12 +126,13 @@ class Plan:
             return self.run(args)
 
     def after_failure(self, error: Unusable, args: Sequence[Any], forced: str) -> "Plan":
-        """The plan of the next backend. It allocates its own outputs, so nothing half-written is seen."""
-        if forced != AUTO:
+        """The plan of the next kernel. It allocates its own outputs, so nothing half-written is seen."""
+        plan = Plan(self.primitive, args, forced, len(self.batch), {**self.failed, self.chosen: str(error)})
+        if forced != AUTO and plan.backend != self.backend:
             raise BackendError(f"{self.primitive.name}: the forced backend {forced!r} {error}") from error
-        plan = Plan(self.primitive, args, AUTO, len(self.batch), {**self.failed, self.backend: str(error)})
         if plan.backend != REFERENCE:  # else it has warned of that, with this reason
-            message = f"{self.primitive.qualname} runs on {plan.backend}, because {self.backend} {error}"
+            successor = plan.chosen.name if plan.backend == self.backend else plan.backend
+            message = f"{self.primitive.qualname} runs on {successor}, because {self.backend} {error}"
             warn_once(message, key=f"{self.primitive.qualname} {self.backend}")
         return plan
 
@@ -207,7 +213,7 @@ def executor(primitive: Primitive) -> Callable[..., Any]:
                 except Unusable as error:
                     plan = _plans[key] = plan.after_failure(error, args, backend)
             for observer in observers.active:
-                observer(observers.Call(primitive, plan.backend, args, tuple(outputs), batch_dims))
+                observer(observers.Call(primitive, plan.backend, args, tuple(outputs), batch_dims, plan.chosen))
         return unwrap(outputs)
 
     return execute

@@ -10,6 +10,7 @@ from torch import Tensor
 
 if TYPE_CHECKING:
     from hmops.core.primitive import Primitive
+    from hmops.kernels.interface import Kernel
 
 
 class Call(NamedTuple):
@@ -18,6 +19,7 @@ class Call(NamedTuple):
     args: tuple[Any, ...]
     outputs: tuple[Tensor | None, ...]
     batch_dims: int
+    kernel: Kernel
 
 
 # Shared by all threads, because autograd runs an accelerator's backward in a thread of its own.

@@ -25,7 +25,10 @@ def is_expected(primitive, reason):
 @contextmanager
 def confirmed_declines():
     """Each call that a binding declines is run on zeros anyway, and must be refused."""
-    kernels = {name: kernel._replace(declines=_confirming(name, kernel)) for name, kernel in cann.kernels().items()}
+    kernels = {
+        name: [kernel._replace(declines=_confirming(name, kernel)) for kernel in listed]
+        for name, listed in cann.kernels().items()
+    }
     with mock.patch.object(cann, "kernels", return_value=kernels):
         yield
     _confirmed.clear()

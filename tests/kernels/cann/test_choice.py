@@ -114,7 +114,7 @@ def _reasons():
 )
 def test_the_order_of_backends(device, n, tried, monkeypatch):
     kernel = Kernel(print, lambda h_res: "needs n up to 16" if h_res.shape[-1] > 16 else None)
-    triton = SimpleNamespace(unavailable=lambda device: None, kernels=lambda: {"sinkhorn": kernel})
+    triton = SimpleNamespace(unavailable=lambda device: None, kernels=lambda: {"sinkhorn": [kernel]})
     monkeypatch.setattr(backends, "load", {"cann": cann, "triton": triton}.get)
     call = {"h_res": Spec((5, n, n), torch.float32, device), "sinkhorn_iters": 20, "eps": 1e-6}
     with installed("950", device="npu"):

@@ -93,7 +93,7 @@ def test_only_the_indexers_lengths_cost_a_sync(calls, name, lists, monkeypatch):
 def run_unchecked(name, **arguments):
     """The core checks values only on the host, so this goes round it, as a list on the device would."""
     with installed("A2"):
-        return cann.kernels()[name].run(**arguments)
+        return cann.kernels()[name][0].run(**arguments)
 
 
 @pytest.mark.parametrize(("values", "kind"), [([2, 1, 9], 0), ([2, -1, 2**62], 1)])

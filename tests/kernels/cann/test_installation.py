@@ -12,7 +12,7 @@ from hmops.kernels.cann.installation import RELEASES, Stack, problems
 from tests.kernels.cann.doubles import installed
 
 ROOT = Path(__file__).parents[3]
-PAGE = (ROOT / "docs" / "ascend.md").read_text()
+PAGE = (ROOT / "docs" / "guides" / "ascend.md").read_text()
 PACKAGES = {"torch": "2.10.0+cpu", "torch_npu": "2.10.0.post4", "triton-ascend": "3.2.2", "triton": None}
 GOOD = Stack(PACKAGES | {"pybind11": "3.0.1", "numpy": "2.4.0"}, (3, 11), cann="9.1.0", chip="A3")
 OLDEST = {"torch": "2.9.0+cpu", "torch_npu": "2.9.0", "triton-ascend": "3.2.0"}

@@ -7,7 +7,8 @@ import torch
 
 import hmops
 from hmops.core.dispatch import backends
-from hmops.testing import _backends, check_backends
+from hmops.kernels import cann
+from hmops.testing import check_backends
 from hmops.testing._catalogue import Draw
 from tests.backends.records import dsa_loss, dsa_operands, projection_operands
 from tests.kernels.cann.calls import NAMED, primitive_calls
@@ -52,7 +53,8 @@ def test_axes_of_size_one_do_not_look_transposed(vendor_calls, draw, rows, inner
 )
 def test_the_bindings_add_no_rounding_of_their_own(vendor_calls, name, monkeypatch):
     """These doubles round once, so here cann can be held to the other backends' tolerance."""
-    monkeypatch.setattr(_backends, "_ROUNDS_INSIDE", ())
+    exact = {op: [kernel._replace(rounds_inside=False) for kernel in listed] for op, listed in cann.kernels().items()}
+    monkeypatch.setattr(cann, "kernels", lambda: exact)
     check(NAMED[name].call, *NAMED[name].args(torch.bfloat16))
 
 

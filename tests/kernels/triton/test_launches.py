@@ -63,7 +63,7 @@ def run_unchecked(on, name, outputs, **call):
     """The kernel alone, as on an accelerator, writing between guards."""
     padded = {key: torch.full((3, *shape), 7.0, device=on.target.device) for key, shape in outputs.items()}
     out = namedtuple("Outputs", padded)(*(full[1] for full in padded.values()))
-    backend.kernels()[name].run(out=out, **on.place(call))
+    backend.kernels()[name][0].run(out=out, **on.place(call))
     assert all((full[::2] == 7).all() for full in padded.values())
     return [full[1].cpu() for full in padded.values()]
 

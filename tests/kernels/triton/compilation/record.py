@@ -35,8 +35,9 @@ class _RunKernels(TorchDispatchMode):
         if op.name() not in registry:
             return op(*args, **(kwargs or {}))
         primitive, batch_dims = registry[op.name()], (kwargs or {}).get("batch_dims", 0)
-        outputs = Plan(primitive, args, "triton", batch_dims).run(args)
-        self.calls.append(Call(primitive, "triton", args, outputs, batch_dims))
+        plan = Plan(primitive, args, "triton", batch_dims)
+        outputs = plan.run(args)
+        self.calls.append(Call(primitive, "triton", args, outputs, batch_dims, plan.chosen))
         return unwrap(outputs)
 
 
