@@ -1,6 +1,6 @@
 """Finding what each family of ops keeps in a file of a given name, so that nothing has to list the families."""
 
-import importlib
+import importlib.util
 import pkgutil
 from pathlib import Path
 from types import ModuleType
@@ -24,5 +24,4 @@ def kernels_of(backend: str) -> dict[str, list[Kernel]]:
 
 
 def _import_those_present(names: list[str]) -> list[ModuleType]:
-    present = [name for name in names if (_PACKAGE / f"{name.replace('.', '/')}.py").exists()]
-    return [importlib.import_module(f"hmops.{name}") for name in present]
+    return [importlib.import_module(f"hmops.{name}") for name in names if importlib.util.find_spec(f"hmops.{name}")]

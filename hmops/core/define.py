@@ -25,9 +25,8 @@ _RESERVED = {"backend", "batch_dims", "bind", "needs", "out", "wanted"}
 
 _defined: dict[str, Op] = {}
 
-when_imported(
-    "torch.utils.flop_counter", lambda: importlib.import_module("hmops.core.torch_glue.flops")
-)  # it imports triton
+# torch's module imports triton, so we wait for someone else to want it.
+when_imported("torch.utils.flop_counter", lambda: importlib.import_module("hmops.core.torch_glue.flops"))
 
 
 def define_op(

@@ -1,4 +1,4 @@
-"""Backend `cann`: Huawei's own Ascend kernels, through torch_npu and omni. docs/reference/backends.md lists their limits."""
+"""Backend `cann`: Huawei's own Ascend kernels. docs/reference/backends.md lists their limits."""
 
 import functools
 

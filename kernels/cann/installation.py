@@ -1,4 +1,4 @@
-"""The versions that go together on an Ascend host, and what is wrong with those installed. See docs/guides/ascend.md."""
+"""The versions that go together on an Ascend host, and what is wrong with this one. See docs/guides/ascend.md."""
 
 import importlib.metadata
 import os

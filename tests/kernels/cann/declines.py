@@ -1,6 +1,5 @@
 """cann may decline a call only if the vendor would refuse it. The doubles, with their own limits, are the judge."""
 
-import importlib.util
 from contextlib import contextmanager
 from unittest import mock
 
@@ -11,15 +10,20 @@ from hmops.kernels import cann
 from hmops.kernels.interface import Spec
 from tests.kernels.cann.doubles.refusals import Refused
 
-# In families that cann otherwise serves.
-UNBOUND = ("mhc_head", "dsa_dense_attention_lse", "dsa_indexer", "dsa_sparse_attention_backward", "dsa_kl_loss")
+UNBOUND = (
+    "mega_gate",
+    "dsa_compress",
+    "mhc_head",
+    "dsa_dense_attention_lse",
+    "dsa_indexer",
+    "dsa_sparse_attention_backward",
+    "dsa_kl_loss",
+)
 _confirmed = set()
 
 
 def is_expected(primitive, reason):
-    family = registry[f"hmops::{primitive}"].reference.__module__.rpartition(".")[2]
-    is_unbound = primitive in UNBOUND or importlib.util.find_spec(f"hmops.kernels.cann.{family}") is None
-    return is_unbound or (primitive, reason) in _confirmed
+    return primitive.startswith(UNBOUND) or (primitive, reason) in _confirmed
 
 
 @contextmanager

@@ -8,7 +8,7 @@ import torch
 
 import hmops
 from hmops.core.dispatch import backends, observers
-from hmops.kernels.cann.key_slots import bank_slots
+from hmops.kernels.cann.dsa.key_slots import bank_slots
 from hmops.reference.key_slots import pieces
 from hmops.testing import check_backends
 from hmops.testing._catalogue import Draw

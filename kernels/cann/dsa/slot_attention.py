@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from hmops.kernels.cann.dsa.key_slots import MOST_EXACT, bank_slots
 from hmops.kernels.cann.kernel import VendorKernel
-from hmops.kernels.cann.key_slots import MOST_EXACT, bank_slots
 from hmops.kernels.cann.limits import HALVES, at_most, one_of
 from hmops.kernels.cann.operands import dense
 from hmops.kernels.cann.vendor import VendorOp, chip
