@@ -35,6 +35,11 @@ class Kernel(NamedTuple):
     `chips` are those that it is written for, or empty for all of its backend's. `rounds_inside` says that it holds
     intermediate results in the call's narrowest dtype, for which checks and replays then allow. `name` tells it from
     the backend's other kernels for the op.
+
+    `result_form` is for a kernel that may give other results than the reference's, where the op allows several
+    equivalent ones. It takes the reference's outputs as a tuple and gives them as this kernel would, for checks and
+    replays to compare. `reads_lists` says that it brings the primitive's `host_inputs` to the host, wherever they lie,
+    so that no device graph can hold it.
     """
 
     run: Callable[..., Any]
@@ -44,6 +49,8 @@ class Kernel(NamedTuple):
     chips: tuple[str, ...] = ()
     rounds_inside: bool = False
     name: str = ""
+    result_form: Callable[..., Any] | None = None
+    reads_lists: bool = False
 
 
 class Unusable(RuntimeError):

@@ -48,6 +48,7 @@ def define_op(
     jvp: Function | None = None,
     hvp: Function | None = None,
     saved_for: Mapping[str, Sequence[str]] | None = None,
+    saved_on: Mapping[str, Sequence[str]] | None = None,
     axes: Mapping[str, str] | None = None,
     tokens: str = "",
     independent: str = "",
@@ -98,6 +99,7 @@ def define_op(
         hvp: The tangents of the gradients, from the cotangents and the tangents `t_<name>` of what `vjp` reads; then
             a result for each float output that `vjp` reads. With `jvp`, it gives every Hessian-vector product.
         saved_for: `{input: inputs}` saves the first only if one of the others needs a gradient. Else `vjp` gets zeros.
+        saved_on: `{output: device types}` saves that output there for backward kernels, which elsewhere get None.
         axes: `{"tensor tensor": "axis axis"}` names each tensor's axes, after any row axes. `_` is an unnamed one.
         tokens: The axes that count tokens, by which diagnostics number rows.
         independent: Axes along which a shard of the inputs gives that shard of the outputs.
@@ -199,6 +201,7 @@ def define_op(
         check_values=check_values,
         flops=flops and Rule(name, flops, names),
         stages=stages,
+        saved_on=dict(saved_on or {}),
     )
     common: Any = primitive, differentiable, varying, broadcasts, pinned, saved_for
     defaults = {key: p.default for key, p in declared.items() if key in names and p.default is not p.empty}
@@ -206,8 +209,8 @@ def define_op(
         return _install(primitive, FromReference(*common), len(outputs), defaults, None)
 
     def install_with_backward() -> Op:
-        hidden = *detached, *residuals
-        backward = backward_of(primitive, vjp, hidden, passthrough, vjp_flops, vjp_stages)
+        hidden = *detached, *residuals, *primitive.saved_on
+        backward = backward_of(primitive, vjp, (*detached, *residuals), passthrough, vjp_flops, vjp_stages)
         derivatives = (WithJvp if jvp else FromBackwardPrimitive)(*common, backward=backward)
         # In double backward, the JVP rule has only what the backward has saved.
         unsaved = backward.unsaved if hvp else frozenset()
@@ -218,7 +221,7 @@ def define_op(
         return _install(primitive, derivatives, len(outputs), defaults, next(iter(passthrough.values()), None))
 
     asked = {*seeded, *(inspect.signature(jvp).parameters if jvp else ())}
-    if not jvp or hvp or passthrough or (not binds and asked & {"vjp", "wanted", *outputs}):
+    if not jvp or hvp or passthrough or saved_on or (not binds and asked & {"vjp", "wanted", *outputs}):
         return install_with_backward()
     # With nothing for a backward primitive to do yet, both rules run in the open.
     vjp_rule = Rule(name, vjp, [*names, *(f"d_{output}" for output in outputs), "needs", "bind"])

@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 from collections import namedtuple
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from hmops.core.dispatch.backends import REFERENCE
 from hmops.core.facts import Facts
-from hmops.core.signature import Parameter, Rule, as_tuple
+from hmops.core.signature import REQUIRED, Parameter, Rule, as_tuple
 from hmops.core.torch_glue.compile_cache import key_by_op
 from hmops.core.torch_glue.torch_internals import OpOverload
 from hmops.kernels.interface import Kernel, Spec
@@ -21,6 +21,15 @@ from hmops.kernels.interface import Kernel, Spec
 Specs = tuple[Spec | None, ...]
 
 registry: dict[str, "Primitive"] = {}
+# Names that stored programs and captures may still hold, and the ops that they now mean.
+aliases: dict[str, str] = {}
+
+
+def find_primitive(qualname: str) -> "Primitive | None":
+    """The primitive that a stored name means, which may be an alias or the derivative of one."""
+    stem, _, kind = qualname.rpartition("_")
+    current = f"{aliases[stem]}_{kind}" if stem in aliases else aliases.get(qualname, qualname)
+    return registry.get(current)
 
 
 @dataclass(eq=False)
@@ -57,12 +66,16 @@ class Primitive:
     seed_specs: Callable[[dict[str, Any]], Specs] | None = None
     # Inputs that arrive as zeros of the right shape, because the forward did not keep them.
     unsaved: frozenset[str] = frozenset()
+    # Outputs that only backward kernels read, and the device types on which they are saved. Elsewhere they are None.
+    saved_on: Mapping[str, Collection[str]] = field(default_factory=dict)
     kernels: dict[str, tuple[Kernel, str | None]] = field(default_factory=dict)
     op: OpOverload = field(init=False)
 
     def __post_init__(self) -> None:
         self.name = self.qualname.partition("::")[2]
         self.names = tuple(p.name for p in self.parameters)
+        self.defaults = {p.name: p.default for p in self.parameters if p.default is not REQUIRED}
+        self._default_args = tuple(list(p.default) if type(p.default) is tuple else p.default for p in self.parameters)
         self.Outputs: Any = namedtuple("Outputs", self.outputs)  # type: ignore[misc]
         self.rule = functools.cache(self._rule)
         self.kernels[REFERENCE] = Kernel(self.reference), None
@@ -91,8 +104,13 @@ class Primitive:
             return rule
         return Rule(self.name, function, [*(name for name in self.names if name not in self.unsaved), "wanted", "out"])
 
+    def with_defaults(self, args: Sequence[Any]) -> tuple[Any, ...]:
+        """Every argument. In calling Python, the dispatcher leaves out the last ones that equal their defaults."""
+        return *args, *self._default_args[len(args) :]
+
     def specs(self, args: Sequence[Any], batch_dims: int) -> dict[str, Any]:
         """The arguments by name, each tensor as the Spec of one sample."""
+        args = self.with_defaults(args)
         specs = dict(zip(self.names, args, strict=True))
         anchor = specs[self.anchor]
         for parameter, value in zip(self.parameters, args, strict=True):

@@ -1,6 +1,7 @@
 """Op schemas read from annotations, and rules that ask for their arguments by name."""
 
 import inspect
+import json
 import numbers
 import operator
 import types
@@ -35,9 +36,28 @@ _PYTHON_TYPES: dict[str, type | tuple[type, ...]] = {
 }
 
 
+REQUIRED: Any = inspect.Parameter.empty
+
+
 class Parameter(NamedTuple):
     name: str
     type: str  # as a schema spells it
+    default: Any = REQUIRED
+
+    @property
+    def spelled_default(self) -> str | None:
+        """The default as a schema spells it. A schema has no word for some, such as an infinity."""
+        value, kind = self.default, self.type.rstrip("?")
+        if value is None:
+            return "None" if self.is_optional else None
+        if kind == "str":
+            return json.dumps(value) if isinstance(value, str) and value.isascii() and value.isprintable() else None
+        if kind == "int[]":
+            return str(list(map(int, value))) if isinstance(value, (list, tuple)) else None
+        if kind not in ("int", "SymInt", "float", "bool") or not isinstance(value, numbers.Real):
+            return None
+        number = (self.number_type or bool)(value) if abs(float(value)) < 2**63 else None
+        return repr(number) if number == value else None
 
     @property
     def is_tensor(self) -> bool:
@@ -72,22 +92,30 @@ def _without_none(annotation: Any) -> tuple[Any, bool]:
 
 def parameters_of(op: str, function: Callable[..., Any], skip: Collection[str] = ()) -> tuple[Parameter, ...]:
     parameters = []
-    for name, annotation in _annotations(function).items():
+    for name, declared in inspect.signature(function, eval_str=True).parameters.items():
         if name in skip:
             continue
-        base, optional = _without_none(annotation)
+        base, optional = _without_none(declared.annotation)
         if base not in _SCHEMA_TYPES:
             raise TypeError(
                 f"{op}: annotate {name} as Tensor, int, float, bool, str, torch.dtype or Sequence[int], "
                 "or one of them | None"
             )
-        parameters.append(Parameter(name, _SCHEMA_TYPES[base] + "?" * optional))
+        parameters.append(Parameter(name, _SCHEMA_TYPES[base] + "?" * optional, declared.default))
     return tuple(parameters)
 
 
 def schema(parameters: Sequence[Parameter], returns: Sequence[str]) -> str:
-    """Every primitive ends in the forced backend and the count of leading axes that vmap has added."""
-    arguments = ", ".join(f"{p.type} {p.name}" for p in parameters)
+    """Every primitive ends in the forced backend and the count of leading axes that vmap has added.
+
+    The last parameters keep their defaults, so a program that was stored before they were added still calls the op.
+    """
+    declared = [f"{p.type} {p.name}" for p in parameters]
+    for i in reversed(range(len(parameters))):
+        if (default := parameters[i].spelled_default) is None:
+            break
+        declared[i] += f"={default}"
+    arguments = ", ".join(declared)
     return f'({arguments}, *, str backend="auto", int batch_dims=0) -> ({", ".join(returns)})'
 
 

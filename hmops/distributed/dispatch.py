@@ -151,7 +151,7 @@ def _register(primitive: Primitive, library: Library) -> None:
 
     def rule(cls: type, op: Any, types: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         with torch.no_grad():  # the op's own derivative has been recorded above this
-            return run(primitive, *args, **kwargs)
+            return run(primitive, *primitive.with_defaults(args), **kwargs)
 
     torch.library.register_torch_dispatch(primitive.op, DTensor, hidden_from_dynamo(rule), lib=library)
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from hmops.core.checks import is_dual
 from hmops.core.dispatch.backends import AUTO
-from hmops.core.primitive import unwrap
+from hmops.core.primitive import Primitive, unwrap
 from hmops.core.signature import as_tuple
 from hmops.core.torch_glue import torch_internals as internals
 
@@ -81,7 +81,7 @@ def _asked_for(ctx: Any, needed: Sequence[bool]) -> list[bool]:
     return [is_needed and internals.will_backward_reach(edge[0]) for is_needed, edge in zip(needed, edges, strict=True)]
 
 
-def autograd_kernel(name: str, run: Callable[..., Any], derivatives: Derivatives) -> Callable[..., Any]:
+def autograd_kernel(primitive: Primitive, run: Callable[..., Any], derivatives: Derivatives) -> Callable[..., Any]:
     """`run(keyset, *args, **options)` computes the outputs below autograd."""
 
     def forward(ctx: Any, state: tuple[Any, ...], *args: Any) -> Tensors:
@@ -125,7 +125,8 @@ def autograd_kernel(name: str, run: Callable[..., Any], derivatives: Derivatives
 
     rules: Any = forward, backward, jvp, internals.compiled_autograd_key
     methods = {rule.__name__: staticmethod(rule) for rule in rules}
-    function: Any = type(name, (internals.SingleLevelFunction,), methods)
+    function: Any = type(primitive.name, (internals.SingleLevelFunction,), methods)
+    count = len(primitive.names)
 
     def kernel(keyset: Any, *args: Any, backend: str = AUTO, batch_dims: int = 0) -> Any:
         grad_on = torch.is_grad_enabled()
@@ -135,6 +136,8 @@ def autograd_kernel(name: str, run: Callable[..., Any], derivatives: Derivatives
                     return run(keyset & internals.after_autograd_keyset, *args, backend=backend, batch_dims=batch_dims)
             finally:
                 internals.set_grad_mode(grad_on)  # as apply() does, whatever a user's kernel has set
+        if len(args) < count:
+            args = primitive.with_defaults(args)
         state = keyset, Options(backend, batch_dims), grad_on, internals.is_forward_ad_enabled()
         if not internals.under_torch_func():
             return unwrap(function.apply(state, *args))

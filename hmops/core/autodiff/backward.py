@@ -6,7 +6,7 @@ from typing import Any
 
 from hmops.core.checks import check_dtype, check_shape
 from hmops.core.primitive import Primitive, Specs
-from hmops.core.signature import Parameter, Rule
+from hmops.core.signature import REQUIRED, Parameter, Rule
 
 
 def backward_of(
@@ -30,6 +30,9 @@ def backward_of(
     if missing := [name for name in cotangents or seeds[:1] if name not in asked]:
         raise TypeError(f"{forward.name}: the VJP rule must take the cotangent {missing[0]}")
 
+    if always := [name for name in forward.saved_on if name in asked or name not in results]:
+        raise ValueError(f"{forward.name}: {always[0]} is in saved_on, expected an output that vjp does not ask for")
+
     tensors = {p.name for p in forward.parameters if p.is_tensor}
     checked = forward.rule(forward.check_values).names if forward.check_values else ()
     # The lists that say what is padding, or how to fit a shard, matter to the backward as well.
@@ -40,10 +43,11 @@ def backward_of(
         "backward",
         vjp,
         seeds={name: passthrough.get(name[2:], name[2:]) for name in cotangents},
-        kept=[name for name in forward.outputs if name in asked or name in residuals],
+        kept=[name for name in forward.outputs if name in (*asked, *residuals, *forward.saved_on)],
         results={f"d_{name}": name for name in forward.differentiable},
         flops=_flops_rule(forward, flops),
         stages=stages,
+        saved_on=forward.saved_on,
         unsaved=frozenset(tensors - {*asked, *checked, *lists}),
     )
 
@@ -75,7 +79,7 @@ def derivative_of(
             if given is not None and expected is not None:
                 check_shape(name, given, *expected.shape)
                 check_dtype(name, given, expected.dtype)
-            elif given is not None or (expected is not None and name in kept):
+            elif given is not None or (expected is not None and name in kept and name not in forward.saved_on):
                 raise ValueError(f"{name} is {given}, expected {expected}")
         if len(specs["wanted"]) != len(results):
             raise ValueError(f"wanted has {len(specs['wanted'])} entries, expected {len(results)}")
@@ -84,9 +88,10 @@ def derivative_of(
 
     per_row, axes = forward.row_inputs | forward.row_outputs, forward.facts.axes
     alike = {name: axes[like] for name, like in (*seeds.items(), *results.items()) if like in axes}
+    tensors = [Parameter(name, "Tensor?", None if name in forward.saved_on else REQUIRED) for name in (*seeds, *kept)]
     return Primitive(
         f"{forward.qualname}_{kind}",
-        (*(Parameter(name, "Tensor?") for name in (*seeds, *kept)), *forward.parameters, Parameter("wanted", "bool[]")),
+        (*tensors, *forward.parameters, Parameter("wanted", "bool[]")),
         tuple(results),
         shapes,
         reference,

@@ -129,6 +129,9 @@ class FromBackwardPrimitive(FromReference):
         for name in self.backward.unsaved:
             if (tensor := values[name]) is not None:
                 values[name] = zeros_like_spec(spec_of(tensor), tensor)
+        for name, device_types in self.primitive.saved_on.items():
+            if values[name] is not None and values[name].device.type not in device_types:
+                values[name] = None
         return [values[name] for name in self.saved_names]
 
     def vjp(self, saved: Sequence[Any], cotangents: Tensors, needed: Sequence[bool], options: Options) -> Tensors:

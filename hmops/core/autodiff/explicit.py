@@ -18,7 +18,7 @@ from hmops.core.signature import as_tuple
 
 def of_derivative(forward: FromReference, primitive: Primitive) -> dict[str, Any]:
     """The fields of a FromReference that differentiates one of `forward`'s derivative primitives."""
-    inputs = {*primitive.seeds, *forward.outputs, *forward.inputs} - primitive.unsaved
+    inputs = {*primitive.seeds, *forward.outputs, *forward.inputs} - {*primitive.unsaved, *primitive.saved_on}
     return {"primitive": primitive, "inputs": inputs, "outputs": primitive.outputs, "broadcasts": forward.broadcasts}
 
 
@@ -49,7 +49,7 @@ def _curvature(
 
 
 def _saved_outputs(forward: FromReference) -> list[str]:
-    return [name for name in forward.saved_names if name in forward.outputs]
+    return [name for name in forward.saved_names if name in forward.outputs and name not in forward.primitive.saved_on]
 
 
 def _values_and_needs(

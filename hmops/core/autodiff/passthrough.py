@@ -25,7 +25,7 @@ def define_passthrough(
     def unfused(*args: Any, **options: Any) -> tuple[Any, ...]:
         return *as_tuple(primitive.op(*args, **options)), args[position].view_as(args[position])
 
-    fused = autograd_kernel(primitive.name, lambda _, *args, **options: unfused(*args, **options), derivatives)
+    fused = autograd_kernel(primitive, lambda _, *args, **options: unfused(*args, **options), derivatives)
 
     def differentiated(keyset: Any, *args: Any, **options: Any) -> Any:
         # Forward mode gains nothing from the fusion, and is strict about a Function that returns a view.

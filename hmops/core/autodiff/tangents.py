@@ -41,7 +41,7 @@ def hvp_of(
     A saved output counts as one more input, so it has a tangent and a result. The cotangents' tangents are seeds only
     if the rule asks for them: the backward is linear in its cotangents, and so can serve the others itself.
     """
-    varied = [*forward.differentiable, *(name for name in backward.names if name in varying)]
+    varied = [*forward.differentiable, *(name for name in backward.names if name in varying and name not in residuals)]
     read = {f"t_{name}": name for name in varied if name not in backward.unsaved}
     named = inspect.signature(hvp).parameters  # `**rest` does not count, for a rule may ignore it
     seeds = {f"t_{name}": like for name, like in backward.seeds.items() if f"t_{name}" in named} | read | backward.seeds
@@ -76,7 +76,7 @@ def _primitive(
                 raise TypeError(f"{forward.name}: the {kind} rule gives vjp {strays[0]}, which it does not take")
             asked = wanted[: len(inputs)] if kind == "hvp" else [call[f"d_{name}"] for name in inputs]
             flags = [entry is not None for entry in asked]
-            values = dict.fromkeys(backward.seeds) | call | changed | {"wanted": flags}
+            values = dict.fromkeys((*backward.seeds, *backward.saved_on)) | call | changed | {"wanted": flags}
             if not any(flags):
                 return (None,) * len(inputs)
             return as_tuple(options.bind(backward.op, *map(values.__getitem__, backward.names)))
@@ -92,6 +92,6 @@ def _primitive(
             raise TypeError(f"{forward.name}: the {kind} rule gave {len(found)} results, expected {list(results)}")
         return unshared(found, [*call.values(), *zeros.values()])
 
-    kept = [name for name in backward.names if name in forward.outputs]
+    kept = [name for name in backward.names if name in forward.outputs and name not in forward.saved_on]
     primitive = derivative_of(forward, kind, reference, seeds, kept, results, unsaved=unsaved)
     return primitive

@@ -184,11 +184,13 @@ class Plan:
 
 def executor(primitive: Primitive) -> Callable[..., Any]:
     """The primitive's kernel for every device."""
-    name, names = primitive.name, primitive.names
+    name, names, count = primitive.name, primitive.names, len(primitive.names)
     tensors = [i for i, parameter in enumerate(primitive.parameters) if parameter.is_tensor]
     lists = [i for i, parameter in enumerate(primitive.parameters) if "[]" in parameter.type]
 
     def execute(*args: Any, backend: str = AUTO, batch_dims: int = 0) -> Any:
+        if len(args) < count:
+            args = primitive.with_defaults(args)
         check_storage(name, names, args, tensors)
         parts: list[Any] = [*args, primitive, backend, batch_dims]
         for i in tensors:

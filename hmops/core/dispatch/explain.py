@@ -75,6 +75,7 @@ def _derivative_specs(
     device = specs[forward.anchor].device
     placed = [spec and spec._replace(device=device) for spec in results]
     known = specs | dict(zip((*derivative.seeds, *forward.outputs), placed, strict=True))
+    known |= {name: None for name, device_types in derivative.saved_on.items() if device.type not in device_types}
     known["wanted"] = [True] * len(derivative.outputs)
     return {name: known[name] for name in derivative.names}
 

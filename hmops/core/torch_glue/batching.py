@@ -42,7 +42,7 @@ def vmap_kernel(primitive: Primitive, op: OpOverload) -> Callable[..., Any]:
         return op(*placed, backend=backend, batch_dims=batch_dims + (not as_rows)), axis
 
     def kernel(*args: Any, backend: str = AUTO, batch_dims: int = 0) -> Any:
-        level = internals.current_level()
+        args, level = primitive.with_defaults(args), internals.current_level()
         pairs = [internals.unwrap_batched(arg, level) if isinstance(arg, Tensor) else (arg, None) for arg in args]
         unwrapped, in_dims = zip(*pairs, strict=True)
         with internals.without_vmap():

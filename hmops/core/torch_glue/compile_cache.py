@@ -52,6 +52,6 @@ def _add_to_key(part: str) -> None:
 
 @functools.cache
 def _library_digest() -> str:
-    package = Path(__file__).parents[1]
+    package = Path(__file__).parents[2]
     sources = sorted(path for folder in ("core", "ops", "reference") for path in (package / folder).rglob("*.py"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()

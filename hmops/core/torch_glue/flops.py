@@ -18,7 +18,7 @@ def _count(primitive: Primitive, *args: Any, batch_dims: int = 0, **_: Any) -> A
     row_axes, rule = primitive.row_axes(specs), primitive.flops
     call = primitive.flat_specs(specs, row_axes) | dict.fromkeys(primitive.host_inputs)
     call["wanted"] = primitive.flat_outputs(primitive.infer(specs), row_axes)
-    values = dict(zip(primitive.names, args, strict=True))
+    values = dict(zip(primitive.names, primitive.with_defaults(args), strict=True))
     lists = {
         name: values[name].cpu()
         for name in primitive.host_inputs - primitive.unsaved

@@ -41,7 +41,7 @@ class Entry:
         if primitive.outputs:
             self.library.impl(op, vmap_kernel(primitive, op), "FuncTorchBatched")
         if derivatives is not None:
-            kernel = autograd_kernel(primitive.name, op.redispatch, derivatives)
+            kernel = autograd_kernel(primitive, op.redispatch, derivatives)
             self.library.impl(op, kernel, "Autograd", with_keyset=True)
         self.primitives.append(primitive)
         registry[primitive.qualname], _libraries[primitive] = primitive, self.library

@@ -35,6 +35,7 @@ class _RunKernels(TorchDispatchMode):
         if op.name() not in registry:
             return op(*args, **(kwargs or {}))
         primitive, batch_dims = registry[op.name()], (kwargs or {}).get("batch_dims", 0)
+        args = primitive.with_defaults(args)
         plan = Plan(primitive, args, "triton", batch_dims)
         outputs = plan.run(args)
         self.calls.append(Call(primitive, "triton", args, outputs, batch_dims, plan.chosen))
