@@ -3,9 +3,10 @@
 import math
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from hmops.core.checks import FLOATS, check_dtype, check_shape, check_tensor, is_dtensor
+from hmops.core.checks import FLOATS, check_dtype, check_shape, check_tensor, holds, is_dtensor
 from hmops.ops.index_lists import as_index_tensor
 from hmops.reference.precision import wide_dtype
 
@@ -36,28 +37,27 @@ def _batched(tensor: Tensor, batch: int, length: int) -> Tensor:
     return _reshapable(tensor, batch, 1).view(batch, length, *tensor.shape[1:])
 
 
+def unmerged(name: str, tensor: Tensor, batch: int) -> Tensor:
+    """[B·S, ...] as [B, S, ...]."""
+    length = tensor.shape[0] // torch.sym_max(batch, 1)
+    if not holds(batch * length == tensor.shape[0]):
+        raise ValueError(f"{name} has {tensor.shape[0]} rows, expected as many for each of the {batch} batch rows")
+    return _batched(tensor, batch, length)
+
+
 class TokenRows:
     """Lengths run through all batch rows, which are then merged into one. Without them each stays a row.
 
     Shapes are checked here, since merging would hide a mismatch. An operand that is None stays None.
     """
 
-    def __init__(
-        self,
-        op: str,
-        name: str,
-        first: Tensor,
-        axes: tuple[str, ...],
-        lengths: dict[str, Any],
-        may_be_merged: bool = False,
-    ) -> None:
+    def __init__(self, op: str, name: str, first: Tensor, axes: tuple[str, ...], lengths: dict[str, Any]) -> None:
         check_tensor(op, name, first)
-        came_merged = may_be_merged and first.ndim == 1 + len(axes)
-        check_shape(f"{op}: {name}", first, *(("T",) if came_merged else ("B", "S")), *axes)
-        self.op, self.leading = op, tuple(first.shape[: first.ndim - len(axes)])
-        self.tokens = math.prod(self.leading)
+        check_shape(f"{op}: {name}", first, "B", "S", *axes)
+        self.op, self.batch, self.length = op, first.shape[0], first.shape[1]
+        self.tokens = self.batch * self.length
         self.ends = [None if ends is None else as_index_tensor(op, key, ends) for key, ends in lengths.items()]
-        self.merges = not came_merged and any(ends is not None for ends in self.ends)
+        self.merges = any(ends is not None for ends in self.ends)
         self.first = merged(first) if self.merges else first
 
     def _check(self, name: str, tensor: Tensor, *axes: Any) -> None:
@@ -71,27 +71,27 @@ class TokenRows:
         return merged(tensor) if self.merges else tensor
 
     def queries(self, name: str, tensor: Tensor | None, *axes: Any) -> Tensor | None:
-        return self._placed(name, tensor, *self.leading, *axes)
+        return self._placed(name, tensor, self.batch, self.length, *axes)
 
     def keys(self, name: str, tensor: Tensor | None, *axes: Any) -> Tensor | None:
-        return self._placed(name, tensor, *self.leading[:-1], "rows", *axes)
+        return self._placed(name, tensor, self.batch, "rows", *axes)
 
     def per_token(self, name: str, tensor: Tensor | None, *axes: Any) -> Tensor | None:
         """An operand that comes as [B·S, ...]."""
         if tensor is None:
             return None
         self._check(name, tensor, self.tokens, *axes)
-        return tensor if self.merges or len(self.leading) == 1 else _batched(tensor, *self.leading)
+        return tensor if self.merges else _batched(tensor, self.batch, self.length)
 
     def parameter(self, name: str, tensor: Tensor | None, *axes: Any) -> Tensor | None:
         if tensor is None:
             return None
         self._check(name, tensor, *axes)
         check_dtype(f"{self.op}: {name}", tensor, *FLOATS)
-        return for_each_row(tensor, () if self.merges else self.leading[:-1], self.first.dtype)
+        return for_each_row(tensor, () if self.merges else (self.batch,), self.first.dtype)
 
     def merged(self, result: Tensor) -> Tensor:
         return result if self.merges else merged(result)
 
     def batched(self, result: Tensor, length: int) -> Tensor:
-        return _batched(result, self.leading[0], length) if self.merges else result
+        return _batched(result, self.batch, length) if self.merges else result

@@ -1,109 +1,21 @@
-"""The dense indexer loss of DeepSeek sparse attention (DSA)."""
+"""DeepSeek sparse attention (DSA): compressing keys, choosing among them, attending to them, and the indexer's losses.
 
-from collections.abc import Sequence
+Each op's file holds its public function and then its primitive. A primitive's rows are batch rows, each with documents
+of its own. In its table of stages, a * follows a port that has no row for each query. reference/dsa has the formulas,
+and explains the family's words.
+"""
 
-import torch
-from torch import Tensor
+from hmops.ops.dsa.attention import dsa_sparse_attention
+from hmops.ops.dsa.compress import dsa_compress
+from hmops.ops.dsa.dense_loss import dsa_dense_indexer_kl_loss, dsa_dense_indexer_lse
+from hmops.ops.dsa.indexer import dsa_indexer
+from hmops.ops.dsa.sparse_loss import dsa_kl_loss
 
-from hmops.core.checks import check_shape, check_tensor, reported_as
-from hmops.core.torch_glue.torch_internals import under_torch_func
-from hmops.ops.coefficient import check_coefficient, weighted_mean
-from hmops.ops.dsa.primitives import attention_lse_op, indexer_lse_op, kl_op
-from hmops.ops.index_lists import IndexList, as_index_tensor
-
-
-def dsa_dense_indexer_lse(
-    index_query: Tensor,
-    index_key: Tensor,
-    head_weights: Tensor,
-    *,
-    query_lengths: IndexList | None = None,
-    key_lengths: IndexList | None = None,
-    layout: str = "TND",
-) -> tuple[Tensor, Tensor]:
-    """The maximum and the sum of exp(I − maximum) over each query's visible keys, for I = Σₕ wₕ·relu(qₕ·k).
-
-    TND: `index_query` [Tq, Hi, Di], `index_key` [Tk, 1, Di], `head_weights` [Tq, Hi]; the lengths are the documents'
-    running ends; results are [1, Tq]. BSND puts B in front of every shape, and its optional lengths are each row's
-    valid length. Results are wide and have no gradient. A query that sees no key gets -inf and 0.
-    """
-    lengths = _document_ends("dsa_dense_indexer_lse", index_query, index_key, query_lengths, key_lengths, layout)
-    return indexer_lse_op(index_query, index_key, head_weights, *lengths)
-
-
-def dsa_dense_indexer_kl_loss(
-    index_query: Tensor,
-    index_key: Tensor,
-    head_weights: Tensor,
-    query: Tensor,
-    key: Tensor,
-    softmax_max: Tensor | None,
-    softmax_sum: Tensor | None,
-    indexer_lse: Sequence[Tensor] | None,
-    *,
-    scale: float,
-    query_rope: Tensor | None = None,
-    key_rope: Tensor | None = None,
-    query_lengths: IndexList | None = None,
-    key_lengths: IndexList | None = None,
-    layout: str = "TND",
-    loss_coefficient: float | Tensor = 1.0,
-) -> Tensor:
-    """The KL divergence from the head-mean attention to the indexer's softmax, averaged over tokens.
-
-    The indexer's inputs, which alone get gradients, and the lengths are as in `dsa_dense_indexer_lse`, whose result
-    is `indexer_lse`. In TND `query` is [Tq, N, D], `key` [Tk, Nkv, D], the ropes alike or with one head, and the
-    attention's `softmax_max` and `softmax_sum` [Nkv, Tq, N/Nkv]. Statistics given as None are computed here.
-    """
-    op = "dsa_dense_indexer_kl_loss"
-    check_coefficient(f"{op}: loss_coefficient", loss_coefficient)
-    indexer = index_query, index_key, head_weights
-    teacher = query, key, query_rope, key_rope
-    lengths = _document_ends(op, index_query, index_key, query_lengths, key_lengths, layout)
-    if indexer_lse is None:
-        with reported_as(op):
-            indexer_lse = indexer_lse_op(*indexer, *lengths)
-    elif not isinstance(indexer_lse, (tuple, list)) or len(indexer_lse) != 2:
-        raise TypeError(f"{op}: indexer_lse is a {type(indexer_lse).__name__}, expected (maximum, exp_sum) or None")
-    if softmax_max is None or softmax_sum is None:
-        with reported_as(op):
-            softmax_max, softmax_sum = attention_lse_op(*teacher, *lengths, scale)
-    keep_gradients = torch.is_grad_enabled() and any(isinstance(t, Tensor) and t.requires_grad for t in indexer)
-    kl = kl_op(*indexer, *teacher, softmax_max, softmax_sum, *indexer_lse, *lengths, scale, keep_gradients)
-    if layout == "BSND" and lengths[0] is not None:
-        count = lengths[0].sum(0).clamp(min=1).to(kl.dtype)
-        # A scalar on the host needs no upload, which would be a sync. Under vmap it may be no scalar.
-        stays = count.is_cpu and not kl.is_cpu and not under_torch_func()
-        tokens: Tensor | int = count[0] if stays else count.to(kl.device)
-    else:
-        tokens = max(index_query.shape[0] * (index_query.shape[1] if layout == "BSND" else 1), 1)
-    return weighted_mean(kl, loss_coefficient, tokens)
-
-
-def _document_ends(
-    op: str,
-    index_query: Tensor,
-    index_key: Tensor,
-    query_lengths: IndexList | None,
-    key_lengths: IndexList | None,
-    layout: str,
-) -> list[Tensor | None]:
-    """Both layouts as the primitives take them: a BSND row is one document, followed by padding."""
-    check_tensor(op, "index_query", index_query)
-    if layout not in ("TND", "BSND"):
-        raise ValueError(f"{op}: layout is {layout!r}, expected 'TND' or 'BSND'")
-    if index_query.ndim != (3 if layout == "TND" else 4):
-        check_shape(f"{op}: index_query", index_query, *(("Tq",) if layout == "TND" else ("B", "Sq")), "Hi", "Di")
-    ends: list[Tensor | None] = []
-    for name, lengths in (("query_lengths", query_lengths), ("key_lengths", key_lengths)):
-        if lengths is None and layout == "TND":
-            raise ValueError(f"{op}: {name} is None, expected the documents' running ends in layout TND")
-        tensor = None if lengths is None else as_index_tensor(op, name, lengths)
-        if tensor is not None and layout == "BSND":
-            check_shape(f"{op}: {name}", tensor, index_query.shape[0])
-            tensor = tensor.unsqueeze(-1)
-        ends.append(tensor)
-    if ends[0] is not None and ends[1] is None and isinstance(index_key, Tensor) and index_key.ndim == 4:
-        # Keys get as much padding as queries. With all of them valid, a short row would see its own future.
-        ends[1] = (ends[0] + (index_key.shape[1] - index_query.shape[1])).clamp(min=0)
-    return ends
+__all__ = [
+    "dsa_compress",
+    "dsa_dense_indexer_kl_loss",
+    "dsa_dense_indexer_lse",
+    "dsa_indexer",
+    "dsa_kl_loss",
+    "dsa_sparse_attention",
+]

@@ -11,10 +11,11 @@ from torch import Tensor
 from hmops.kernels.triton.chips import fit, floor_power, tile_count
 from hmops.kernels.triton.device import gathered
 from hmops.kernels.triton.device.slots import list_slots
-from hmops.kernels.triton.dsa import batch_grid, document_arguments
+from hmops.kernels.triton.dsa.arguments import batch_grid, entry_arguments, longest_document
 from hmops.kernels.triton.launch import chip_for, launch
 
 SLOTS = 64  # a query's count of slots is a multiple of this
+HEADS = 32  # of a tile of elementwise work
 _WIDEST = 128
 _LOWEST_BAND, _USUAL_SLOTS = 256, 2048
 
@@ -23,19 +24,11 @@ def whole_tiles(count: int, tile: int = SLOTS) -> int:
     return tile_count(count, tile) * tile
 
 
-def band_ranges(queries: int, slots: int, heads: int) -> Iterator[dict[str, int]]:
+def band_ranges(queries: int, slots: int, heads: int) -> Iterator[range]:
     """An array of a band holds about as much as one of [queries, slots], but has queries enough for every core."""
     height = max(_LOWEST_BAND, floor_power(queries * min(slots, _USUAL_SLOTS) // (heads * slots)))
-    for band in range(0, queries, height):
-        yield {"band": band, "band_rows": min(height, queries - band)}
-
-
-def entry_documents(query: Tensor, entries: int, window_kv: Tensor | None, call: dict[str, Any]) -> dict[str, Any]:
-    arguments = document_arguments(query, query, call["actual_seq_qlen"], call["actual_seq_kvlen"])
-    if call["actual_seq_kvlen"] is not None:  # without a window, only the entries bound the key tokens
-        most = (entries + arguments["documents"]) * call["compress_ratio"]
-        arguments["keys"] = most if window_kv is None else window_kv.shape[1]
-    return arguments | {"entries": entries, "ratio": call["compress_ratio"]}
+    for first in range(0, queries, height):
+        yield range(first, min(first + height, queries))
 
 
 def bank_of(*parts: Tensor | None) -> Tensor:
@@ -57,14 +50,21 @@ def gradient_bank(op: str, bank: Tensor) -> Tensor:
     return torch.zeros_like(bank, dtype=torch.float32)
 
 
+def copy_rows(gradient: Tensor | None, bank: Tensor | None, first: int) -> None:
+    """Fills a keys' gradient from a `gradient_bank`, in which so many keys come first."""
+    if gradient is not None and bank is not None:
+        gradient[:, :, 0] = bank[:, 1 + first : 1 + first + gradient.shape[1], : gradient.shape[3]]
+
+
 class Band:
     """Some queries of every batch row, with their slots. `arguments` are those that every kernel over it takes."""
 
-    def __init__(self, query: Tensor, slots: int, extent: dict[str, int]) -> None:
-        self.query, self.height, self.slots = query, extent["band_rows"], slots
+    def __init__(self, query: Tensor, slots: int, queries: range) -> None:
+        self.query, self.height, self.slots = query, len(queries), slots
         rows = query.new_empty((len(query), self.height, slots), dtype=torch.int32)
         counts = query.new_zeros((len(query), self.height), dtype=torch.int32)
-        self.arguments = {"rows": rows, "counts": counts, "queries": query.shape[1], "slots": slots, **extent}
+        self.arguments: dict[str, Any] = {"rows": rows, "counts": counts, "queries": query.shape[1], "slots": slots}
+        self.arguments |= {"band": queries.start, "band_rows": self.height}
 
     def array(self, *axes: int) -> Tensor:
         return self.query.new_empty((len(self.query), self.height, *axes, self.slots), dtype=torch.float32)
@@ -125,18 +125,27 @@ def _depth(narrow: Tensor, most: int) -> int:
     return most if narrow.dtype == torch.bfloat16 else min(most, chip_for(narrow).wide_depth)
 
 
-def bands(query: Tensor, entries: Tensor | None, heads: int, call: dict[str, Any]) -> Iterator[Band]:
-    """`heads` is the most that an array of a band will have."""
-    indices, window_kv = call["topk_indices"], call.get("window_kv")
-    entry_rows = 0 if entries is None else entries.shape[1]
-    window = 0 if window_kv is None else min(call["sliding_window"], window_kv.shape[1])
-    if indices is not None:
-        indices = (indices if indices.dtype == torch.int32 else indices.clamp(-1, entry_rows).int()).contiguous()
-    top_k = 0 if indices is None else indices.shape[3]
-    listing = entry_documents(query, entry_rows, window_kv, call) | {"indices": indices, "top_k": top_k}
-    listing |= {"window": window, "SLOTS": SLOTS}
-    slots = whole_tiles(window + (top_k or entry_rows))
-    for extent in band_ranges(query.shape[1], slots, max(heads, fit(query.shape[3], _WIDEST))):
-        band = Band(query, slots, extent)
-        band.launch(list_slots, 1, **listing)
+def bands(
+    query: Tensor,
+    entries: Tensor | None,
+    topk_indices: Tensor | None,
+    query_lengths: Tensor | None,
+    key_lengths: Tensor | None,
+    ratio: int,
+    heads: int,
+    window_kv: Tensor | None = None,
+    sliding_window: int | None = None,
+) -> Iterator[Band]:
+    """Of all queries, with their slots listed. `heads` is the most that an array of a band will have."""
+    entry_rows, longest = 0 if entries is None else entries.shape[1], longest_document(query, key_lengths)
+    window = 0 if window_kv is None else min(sliding_window or 0, window_kv.shape[1], longest)
+    top_k = 0
+    if topk_indices is not None:
+        narrow = topk_indices if topk_indices.dtype == torch.int32 else topk_indices.clamp(-1, entry_rows).int()
+        topk_indices, top_k = narrow.contiguous(), topk_indices.shape[3]
+    documents = entry_arguments(query, entry_rows, query_lengths, key_lengths, ratio, window_kv)
+    slots = whole_tiles(max(1, window + (top_k or min(entry_rows, longest // ratio))))
+    for queries in band_ranges(query.shape[1], slots, max(heads, fit(query.shape[3], _WIDEST))):
+        band = Band(query, slots, queries)
+        band.launch(list_slots, 1, indices=topk_indices, top_k=top_k, window=window, SLOTS=SLOTS, **documents)
         yield band

@@ -1,4 +1,4 @@
-"""The indexer loss. Its gradients are made a band of queries at a time, which keeps memory linear without atomics."""
+"""The dense loss. Its gradients are made a band of queries at a time, which keeps memory linear without atomics."""
 
 import math
 from typing import Any
@@ -6,52 +6,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hmops.kernels.interface import Kernel, Spec
-from hmops.kernels.triton.chips import USUAL_TOKENS, cover, fit, floor_power, square_side, tile_count
+from hmops.kernels.interface import Kernel
+from hmops.kernels.triton.chips import USUAL_TOKENS, cover, fit, floor_power, tile_count
 from hmops.kernels.triton.device import dsa as device
+from hmops.kernels.triton.dsa.arguments import (
+    batch_grid,
+    declines_batch,
+    declines_indexer,
+    document_arguments,
+    in_batches,
+    indexer_arguments,
+    most_tiles,
+    score_tiles,
+)
 from hmops.kernels.triton.launch import chip_for, launch
-from hmops.kernels.triton.operands import dense, dense_wide, distinct, list_on
-from hmops.reference.dsa_backward import backward_from
-
-_MOST_PROGRAMS = 65535  # in a whole grid on Ascend, and along its second axis on CUDA
-_MOST_INDEX_WIDTH = 256
+from hmops.kernels.triton.operands import dense
+from hmops.reference.dsa.losses import backward_from
 
 
-def document_arguments(
-    query: Tensor, key: Tensor, query_lengths: Tensor | None, key_lengths: Tensor | None
-) -> dict[str, Any]:
-    return {
-        "query_ends": list_on(query.device, query_lengths),
-        "key_ends": list_on(query.device, key_lengths),
-        "documents": 1 if query_lengths is None else query_lengths.shape[1],
-        "queries": query.shape[1],
-        "keys": key.shape[1],
-    }
-
-
-def _in_batches(**tensors: Tensor | None) -> dict[str, Any]:
-    """Each tensor and its pitch. What vmap's samples share is not copied for each."""
-    arguments: dict[str, Any] = {}
-    for name, tensor in tensors.items():
-        rows = None if tensor is None else distinct(tensor).contiguous()
-        arguments |= {name: rows, f"{name}_pitch": 0 if rows is None or len(rows) == 1 else rows.shape[1]}
-    return arguments
-
-
-def indexer_arguments(index_query: Tensor, index_key: Tensor, head_weights: Tensor) -> dict[str, Any]:
-    width = index_query.shape[3]
-    tile = fit(width, chip_for(index_query).wide_depth if index_query.dtype == torch.float32 else _MOST_INDEX_WIDTH)
-    return {
-        **_in_batches(index_query=index_query, index_key=index_key),
-        "weights": dense_wide(head_weights.mT),
-        "index_heads": index_query.shape[2],
-        "index_width": width,
-        "INDEX_WIDTH": tile,
-        "INDEX_PARTS": cover(width, 16) // tile,
-    }
-
-
-def _teacher(
+def _teacher_arguments(
     query: Tensor, key: Tensor, query_rope: Tensor | None, key_rope: Tensor | None, scale: float
 ) -> dict[str, Any]:
     """Heads wider than a tile, such as absorbed MLA's, are multiplied in parts."""
@@ -65,17 +38,7 @@ def _teacher(
         arguments |= {f"{prefix}width".upper(): tile, f"{prefix}parts".upper(): tile_count(width, tile)}
     for name, rope in (("query_rope", query_rope), ("key_rope", key_rope)):
         arguments[f"{name}_heads"] = 0 if rope is None else rope.shape[2]
-    return arguments | _in_batches(query=query, key=key, query_rope=query_rope, key_rope=key_rope)
-
-
-def score_tiles(query: Tensor, at_once: int = 1) -> dict[str, int]:
-    """Tiles of scores, for a kernel that works out `at_once` of them side by side."""
-    chip, width = chip_for(query), min(cover(query.shape[3]), _MOST_INDEX_WIDTH)
-    area = min(chip.vector_elements(48), chip.accumulator_bytes // (16 * at_once))
-    if query.dtype == torch.float32:
-        area = min(area, chip.wide_area // (8 * at_once))
-    side = min(square_side(2 * area), floor_power(chip.operand_bytes // (4 * width * query.element_size())))
-    return {"QUERIES": max(16, side), "KEYS": max(16, min(side, area // side))}
+    return arguments | in_batches(query=query, key=key, query_rope=query_rope, key_rope=key_rope)
 
 
 def _gradient_tiles(index_query: Tensor, tiles: dict[str, int]) -> dict[str, int]:
@@ -84,15 +47,6 @@ def _gradient_tiles(index_query: Tensor, tiles: dict[str, int]) -> dict[str, int
     if index_query.dtype != torch.bfloat16:  # d_scores is then multiplied in float32
         side = min(side, chip_for(index_query).wide_depth)
     return dict.fromkeys(tiles, max(16, side))
-
-
-def most_tiles(tokens: int, side: int, lengths: Tensor | None) -> int:
-    """Each document may end inside a tile."""
-    return tile_count(tokens, side) + (0 if lengths is None else lengths.shape[1] - 1)
-
-
-def batch_grid(query: Tensor, tiles: int) -> tuple[int, int]:
-    return min(chip_for(query).matrix_programs, tiles, _MOST_PROGRAMS // len(query)), len(query)
 
 
 def _head_major(statistic: Tensor) -> Tensor:
@@ -121,14 +75,22 @@ def dsa_dense_indexer_lse(
 
 
 def dsa_dense_attention_lse(
-    query: Tensor, key: Tensor, query_lengths: Tensor | None, key_lengths: Tensor | None, out: Any, **teacher: Any
+    query: Tensor,
+    key: Tensor,
+    query_rope: Tensor | None,
+    key_rope: Tensor | None,
+    query_lengths: Tensor | None,
+    key_lengths: Tensor | None,
+    scale: float,
+    out: Any,
 ) -> None:
     maximum, exp_sum = (out.maximum.new_full(out.maximum.mT.shape, value) for value in (-torch.inf, 0))
     tiles = score_tiles(query)
     grid = batch_grid(query, most_tiles(query.shape[1], tiles["QUERIES"], query_lengths) * query.shape[2])
     launch(
-        device.attention_lse, grid, maximum, exp_sum,
-        **_teacher(query, key, **teacher), **document_arguments(query, key, query_lengths, key_lengths), **tiles,
+        device.attention_lse, grid, maximum, exp_sum, **tiles,
+        **_teacher_arguments(query, key, query_rope, key_rope, scale),
+        **document_arguments(query, key, query_lengths, key_lengths),
     )  # fmt: skip
     out.maximum.copy_(maximum.mT)
     out.exp_sum.copy_(exp_sum.mT)
@@ -138,15 +100,19 @@ def dsa_dense_indexer_kl_loss(
     index_query: Tensor,
     index_key: Tensor,
     head_weights: Tensor,
+    query: Tensor,
+    key: Tensor,
+    query_rope: Tensor | None,
+    key_rope: Tensor | None,
     softmax_max: Tensor,
     softmax_sum: Tensor,
     indexer_max: Tensor,
     indexer_sum: Tensor,
     query_lengths: Tensor | None,
     key_lengths: Tensor | None,
+    scale: float,
     keep_gradients: bool,
     out: Any,
-    **teacher: Any,
 ) -> None:
     batch, queries, heads, width = index_query.shape
     keys, tiles = index_key.shape[1], score_tiles(index_query, at_once=2)
@@ -154,13 +120,19 @@ def dsa_dense_indexer_kl_loss(
     # For self-attention a band's d_scores is at most a quarter the size of the queries' gradient, or one tile high.
     tallest = max(tiles["QUERIES"], floor_power(heads * width // 4))
     band_rows = min(queries, tallest) if keep_gradients else queries
-    shared: dict[str, Any] = indexer_arguments(index_query, index_key, head_weights) | {
+    shared: dict[str, Any] = {
+        **indexer_arguments(index_query, index_key, head_weights),
+        **document_arguments(index_query, index_key, query_lengths, key_lengths),
         "band_rows": band_rows,
-        "d_scores": None,
+        "d_scores": out.kl.new_empty((batch, band_rows, keys)) if keep_gradients else None,
     }
-    shared |= document_arguments(index_query, index_key, query_lengths, key_lengths)
-    attention = _teacher(**teacher) | {"softmax_max": _head_major(softmax_max), "softmax_sum": _head_major(softmax_sum)}
-    attention |= {"indexer_max": dense(indexer_max), "indexer_sum": dense(indexer_sum)}
+    of_divergence = {
+        **_teacher_arguments(query, key, query_rope, key_rope, scale),
+        "softmax_max": _head_major(softmax_max),
+        "softmax_sum": _head_major(softmax_sum),
+        "indexer_max": dense(indexer_max),
+        "indexer_sum": dense(indexer_sum),
+    }
     grid = batch_grid(
         index_query, most_tiles(band_rows, tiles["QUERIES"], query_lengths) * tile_count(keys, tiles["KEYS"])
     )
@@ -170,13 +142,12 @@ def dsa_dense_indexer_kl_loss(
         parts = math.gcd(heads, floor_power(chip_for(index_query).parts_to_fill(tile_count(tallest, side))))
         query_grid = batch_grid(index_query, most_tiles(band_rows, side, query_lengths) * heads)
         key_grid = batch_grid(index_query, most_tiles(keys, side, key_lengths) * parts)
-        shared["d_scores"] = out.kl.new_empty((batch, band_rows, keys))
         d_query, d_weights = out.kept_query.zero_(), torch.zeros_like(shared["weights"])
         d_key = out.kl.new_zeros((batch, keys, parts, width))
     bands = range(0, queries, band_rows)
     sums = out.kl.new_empty((len(bands), batch, grid[0], tiles["QUERIES"]))
     for band, band_sums in zip(bands, sums, strict=True):
-        launch(device.divergence, grid, band_sums, band=band, **shared, **attention, **tiles)
+        launch(device.divergence, grid, band_sums, band=band, **shared, **of_divergence, **tiles)
         if keep_gradients:
             launch(device.query_gradients, query_grid, d_query, d_weights, band=band, **shared, **small_tiles)
             launch(device.key_gradients, key_grid, d_key, band=band, parts=parts, **shared, **small_tiles)
@@ -186,18 +157,9 @@ def dsa_dense_indexer_kl_loss(
         out.kept_weights.copy_(d_weights.mT)
 
 
-def declines(index_query: Spec | None = None, query: Spec | None = None, **_: Any) -> str | None:
-    for spec in (index_query, query):
-        if spec is not None and spec.shape[0] > _MOST_PROGRAMS:
-            return f"needs a batch of at most {_MOST_PROGRAMS}, not {spec.shape[0]}"
-    if index_query is not None and index_query.shape[3] > _MOST_INDEX_WIDTH:
-        return f"needs indexer heads of at most {_MOST_INDEX_WIDTH}, not {index_query.shape[3]}"
-    return None
-
-
 KERNELS = {
-    "dsa_dense_indexer_lse": Kernel(dsa_dense_indexer_lse, declines),
-    "dsa_dense_attention_lse": Kernel(dsa_dense_attention_lse, declines),
-    "dsa_dense_indexer_kl_loss": Kernel(dsa_dense_indexer_kl_loss, declines),
-    "dsa_dense_indexer_kl_loss_backward": Kernel(backward_from(dsa_dense_indexer_kl_loss), declines),
+    "dsa_dense_indexer_lse": Kernel(dsa_dense_indexer_lse, declines_indexer),
+    "dsa_dense_attention_lse": Kernel(dsa_dense_attention_lse, declines_batch),
+    "dsa_dense_indexer_kl_loss": Kernel(dsa_dense_indexer_kl_loss, declines_indexer),
+    "dsa_dense_indexer_kl_loss_backward": Kernel(backward_from(dsa_dense_indexer_kl_loss), declines_indexer),
 }

@@ -6,8 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hmops.reference.dsa import document_ends
-from hmops.reference.key_slots import documents_of, entry_starts
+from hmops.reference.dsa.documents import Documents, document_of_each
 from hmops.reference.precision import wide
 from hmops.reference.stages import stage
 
@@ -45,14 +44,13 @@ class _Groups(NamedTuple):
 
 
 def _groups(kv: Tensor, ratio: int, lengths: Tensor | None, overlap: bool, batch_size: int) -> _Groups:
-    ends, count = document_ends(lengths, kv.unsqueeze(-2)), entry_count(kv.shape[-2], ratio, batch_size)
-    starts = entry_starts(ends, ratio)
-    document = documents_of(starts[..., 1:], count)
-    real = document < ends.shape[-1]
+    documents = Documents.of(lengths, lengths, kv.shape[:-1], kv.shape[-2], kv.device)
+    starts, count = documents.entry_starts(ratio), entry_count(kv.shape[-2], ratio, batch_size)
+    document = document_of_each(starts[..., 1:], count)
+    real = document < documents.key_ends.shape[-1]
     positions = (ratio * (torch.arange(count, device=kv.device) - starts.gather(-1, document))).where(real, 0)
-    tokens = (F.pad(ends, (1, 0)).gather(-1, document) + positions).unsqueeze(-1) + torch.arange(
-        ratio, device=kv.device
-    )
+    first_tokens = F.pad(documents.key_ends, (1, 0)).gather(-1, document) + positions
+    tokens = first_tokens.unsqueeze(-1) + torch.arange(ratio, device=kv.device)
     members = ((1 + overlap) * (tokens + 1)).where(real.unsqueeze(-1), 0)
     if overlap:
         members = torch.cat([(2 * (tokens - ratio) + 1).where(positions.unsqueeze(-1) > 0, 0), members], -1)
