@@ -8,8 +8,14 @@ from hmops.core.dispatch.backends import BackendError, backend
 from hmops.core.dispatch.explain import explain
 from hmops.core.op import Op
 from hmops.kernels.interface import Spec
-from hmops.ops.compress import dsa_compress
-from hmops.ops.dsa import dsa_dense_indexer_kl_loss, dsa_dense_indexer_lse
+from hmops.ops.dsa import (
+    dsa_compress,
+    dsa_dense_indexer_kl_loss,
+    dsa_dense_indexer_lse,
+    dsa_indexer,
+    dsa_kl_loss,
+    dsa_sparse_attention,
+)
 from hmops.ops.experts import moe_experts
 from hmops.ops.gate import mega_gate, mega_gate_route
 from hmops.ops.gate.losses import router_z_loss, sequence_balance_loss, switch_balance_loss
@@ -17,7 +23,6 @@ from hmops.ops.gate_plan import MegaGatePlan, build_mega_gate_plan
 from hmops.ops.grouped_matmul import grouped_matmul
 from hmops.ops.mhc import mhc_head, mhc_post, mhc_pre, sinkhorn
 from hmops.ops.moe import moe_token_permute, moe_token_unpermute, swiglu
-from hmops.ops.sparse import dsa_indexer, dsa_kl_loss, dsa_sparse_attention
 
 __all__ = [
     "BackendError",

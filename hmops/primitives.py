@@ -1,9 +1,12 @@
 """Every built-in op as an `Op`, under its name in `torch.ops.hmops`. docs/reference/primitives.md describes them."""
 
-from hmops.ops.compress.primitives import compress_op as dsa_compress
-from hmops.ops.dsa.primitives import attention_lse_op as dsa_dense_attention_lse
-from hmops.ops.dsa.primitives import indexer_lse_op as dsa_dense_indexer_lse
-from hmops.ops.dsa.primitives import kl_op as dsa_dense_indexer_kl_loss
+from hmops.ops.dsa.attention import attention_op as dsa_sparse_attention
+from hmops.ops.dsa.compress import compress_op as dsa_compress
+from hmops.ops.dsa.dense_primitives import attention_lse_op as dsa_dense_attention_lse
+from hmops.ops.dsa.dense_primitives import indexer_lse_op as dsa_dense_indexer_lse
+from hmops.ops.dsa.dense_primitives import kl_op as dsa_dense_indexer_kl_loss
+from hmops.ops.dsa.indexer import indexer_op as dsa_indexer
+from hmops.ops.dsa.sparse_loss import kl_op as dsa_kl_loss
 from hmops.ops.gate.primitives import gate_op as mega_gate
 from hmops.ops.gate.primitives import restricted_gate_op as mega_gate_restricted
 from hmops.ops.gate.primitives import restricted_route_op as mega_gate_route_restricted
@@ -18,9 +21,6 @@ from hmops.ops.mhc.primitives import sinkhorn_op as sinkhorn
 from hmops.ops.moe.primitives import permute_op as moe_token_permute
 from hmops.ops.moe.primitives import swiglu_op as swiglu
 from hmops.ops.moe.primitives import unpermute_op as moe_token_unpermute
-from hmops.ops.sparse.primitives import attention_op as dsa_sparse_attention
-from hmops.ops.sparse.primitives import indexer_op as dsa_indexer
-from hmops.ops.sparse.primitives import kl_op as dsa_kl_loss
 
 __all__ = [
     "dsa_compress",

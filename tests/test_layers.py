@@ -56,7 +56,7 @@ def upward_imports(module, source):
 
 
 def test_imports_point_down():
-    files = [path for pattern in ("**/*.py", "kernels/**/*.py", "reference/*.py") for path in PACKAGE.glob(pattern)]
+    files = [path for pattern in ("**/*.py", "kernels/**/*.py", "reference/**/*.py") for path in PACKAGE.glob(pattern)]
     modules = {".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts): path for path in files}
     assert {layer_of(module)[1] for module in modules} == set(" ".join(LAYERS).split())
     assert [module for module in modules if layer_of(module)[1] == "__init__"] == ["hmops.__init__"]

@@ -12,8 +12,8 @@ from hmops.nn._options import as_flag, as_number, as_size
 from hmops.nn._sharded import reset_layers
 from hmops.nn.compressor import Compressor, Rotary
 from hmops.nn.dsa import LightningIndexer
+from hmops.ops.dsa import dsa_sparse_attention
 from hmops.ops.index_lists import IndexList, as_index_tensor
-from hmops.ops.sparse import dsa_sparse_attention
 
 
 class SparseAttention(nn.Module):
@@ -111,11 +111,13 @@ class SparseAttention(nn.Module):
         scale, window = self.head_dim**-0.5, self.sliding_window
         output, maximum, total = dsa_sparse_attention(
             query, entries, None, None, indices, scale, ends, ends, compress_ratio=self.compress_ratio or 1,
-            window_kv=None if window is None else tokens, sliding_window=window, sinks=self.sinks,
+            window_kv=None if window is None else tokens, sliding_window=window, sinks=self.sinks, from_indexer=True,
         )  # fmt: skip
         loss = None
         if self.indexer is not None and self.training:
-            loss = self.indexer.sparse_loss(index, query, entries, indices, maximum, total, scale=scale, ends=ends)
+            loss = self.indexer.sparse_loss(
+                index, query, entries, indices, maximum, total, scale=scale, ends=ends, from_indexer=True
+            )
         # The values were rotated too, so turning the output back leaves only their positions relative to the query.
         output = output if own_positions is None else rotated(output, -own_positions)
         return self.out_proj(output.flatten(-2)), loss

@@ -10,9 +10,9 @@ from hmops.core.checks import check_shape, check_tensor
 from hmops.nn._base import Device
 from hmops.nn._options import as_flag, as_number, as_size
 from hmops.nn._sharded import reset_layers
-from hmops.ops.compress import dsa_compress
+from hmops.ops.dsa import dsa_compress
+from hmops.ops.dsa.documents import MOST_RATIO
 from hmops.ops.index_lists import IndexList
-from hmops.ops.sparse.documents import MOST_RATIO
 
 Rotary = Callable[[Tensor, Tensor], Tensor]
 

@@ -11,9 +11,8 @@ from hmops.nn._base import Device
 from hmops.nn._options import as_number, as_size
 from hmops.nn._sharded import reset_layers
 from hmops.nn.compressor import Compressor
-from hmops.ops.dsa import dsa_dense_indexer_kl_loss
+from hmops.ops.dsa import dsa_dense_indexer_kl_loss, dsa_indexer, dsa_kl_loss
 from hmops.ops.index_lists import IndexList
-from hmops.ops.sparse import dsa_indexer, dsa_kl_loss
 
 
 class IndexerOutput(NamedTuple):
@@ -151,7 +150,7 @@ class LightningIndexer(nn.Module):
 
     def select(self, index: IndexerOutput, top_k: int, *, ends: IndexList | None = None) -> Tensor:
         """`dsa_indexer`'s indices [B·S, 1, K] for this module's output. The documents' `ends` count all B·S tokens."""
-        q, k, w = index if index.index_query.ndim == 4 else [tensor[None] for tensor in index]
+        q, k, w = _in_batch_rows(index)
         return dsa_indexer(q, k, w, ends, ends, top_k, compress_ratio=self.compress_ratio)[0]
 
     def sparse_loss(
@@ -168,8 +167,25 @@ class LightningIndexer(nn.Module):
         key_rope: Tensor | None = None,
         ends: IndexList | None = None,
         loss_coefficient: float | Tensor = 1.0,
+        from_indexer: bool = False,
     ) -> Tensor:
         """`dsa_kl_loss` against a `dsa_sparse_attention` with these arguments and results."""
         teacher = query, key, topk_indices, softmax_max, softmax_sum, query_rope, key_rope
-        q, k, w = index
-        return dsa_kl_loss(q, k, w, *teacher, ends, ends, scale, loss_coefficient, compress_ratio=self.compress_ratio)
+        q, k, w = _in_batch_rows(index)
+        return dsa_kl_loss(
+            q,
+            k,
+            w,
+            *teacher,
+            ends,
+            ends,
+            scale,
+            loss_coefficient,
+            compress_ratio=self.compress_ratio,
+            from_indexer=from_indexer,
+        )
+
+
+def _in_batch_rows(index: IndexerOutput) -> tuple[Tensor, ...]:
+    """Packed tokens [T, ...] are one batch row."""
+    return tuple(index) if index.index_query.ndim == 4 else tuple(tensor[None] for tensor in index)

@@ -8,13 +8,18 @@ An op's strategy takes these keywords:
 The inputs that get gradients require grad. Every call keeps clear of top-k ties and of kinks.
 """
 
-from hmops.ops.compress.strategies import dsa_compress
-from hmops.ops.dsa.strategies import dsa_dense_indexer_kl_loss, dsa_dense_indexer_lse
+from hmops.ops.dsa.strategies import (
+    dsa_compress,
+    dsa_dense_indexer_kl_loss,
+    dsa_dense_indexer_lse,
+    dsa_indexer,
+    dsa_kl_loss,
+    dsa_sparse_attention,
+)
 from hmops.ops.gate.strategies import mega_gate, mega_gate_route
 from hmops.ops.grouped_matmul.strategies import grouped_matmul
 from hmops.ops.mhc.strategies import mhc_head, mhc_post, mhc_pre, sinkhorn
 from hmops.ops.moe.strategies import moe_experts, moe_token_permute, moe_token_unpermute, swiglu
-from hmops.ops.sparse.strategies import dsa_indexer, dsa_kl_loss, dsa_sparse_attention
 from hmops.testing._blocks import document_lengths, group_lists, layouts, magnitudes, sizes, tensors
 
 __all__ = [

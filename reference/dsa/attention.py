@@ -114,8 +114,9 @@ def dsa_sparse_attention(
     scale: float,
     compress_ratio: int = 1,
     sliding_window: int | None = None,
+    from_indexer: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Attention to the chosen entries and the window, and its softmax's maximum and sum."""
+    """Attention to the chosen entries and the window, and its softmax's statistics. `from_indexer` is for kernels."""
     inputs = Inputs(query_nope, compressed_kv, query_rope, key_rope, window_kv, sinks)
     lengths = actual_seq_qlen, actual_seq_kvlen
     slots = Slots(query_nope, compressed_kv, topk_indices, *lengths, compress_ratio, window_kv, sliding_window)

@@ -56,6 +56,13 @@ def _compare(student: _Student, teacher: _Teacher, slots: Slots) -> Iterator[tup
         yield chunk, _Comparison(q, keys, w, dots, chunk_stage("LogStudent", log_student(scores, chunk.filled)), p)
 
 
+def _weighted(pairs: Tensor, token_weights: Tensor | None, chunk: Chunk) -> Tensor:
+    """`pairs` is [queries, heads or 1, slots or 1]."""
+    if token_weights is None:
+        return pairs
+    return pairs * chunk.rows(token_weights.reshape(token_weights.numel(), 1, 1)).to(pairs.dtype)
+
+
 def dsa_kl_loss(
     index_query: Tensor,
     index_key: Tensor,
@@ -72,17 +79,26 @@ def dsa_kl_loss(
     scale: float,
     compress_ratio: int = 1,
     keep_gradients: bool = True,
+    from_indexer: bool = False,
+    token_weights: Tensor | None = None,
 ) -> tuple[Any, ...]:
-    """Each batch row's KL, summed over its queries, and if asked its three unscaled gradients as residuals."""
+    """Each batch row's KL, summed over its queries, and if asked its three unscaled gradients as residuals.
+
+    `token_weights` [batch, queries] are factors on the queries' terms. `from_indexer` is for kernels.
+    """
     student = _Student(index_query, index_key, merge_weight)
     teacher = _Teacher(with_rope(query, query_rope), with_rope(key, key_rope), softmax_max, softmax_sum, scale)
     slots = Slots(index_query, index_key, topk_indices, actual_seq_qlen, actual_seq_kvlen, compress_ratio)
     terms, d_queries, d_weights = (Collected(index_query) for _ in range(3))
     d_bank = torch.zeros_like(student.bank)
     for chunk, (q, keys, w, dots, log_y, p) in _compare(student, teacher, slots):
-        terms.append(chunk_stage("Divergence", torch.xlogy(p, p) - p * log_y).sum((1, 2)))
+        terms.append(
+            chunk_stage("Divergence", _weighted(torch.xlogy(p, p) - p * log_y, token_weights, chunk)).sum((1, 2))
+        )
         if keep_gradients:
-            d_scores = chunk_stage("ScoresGrad", (log_y.exp() - p).where(chunk.filled, 0))
+            d_scores = chunk_stage(
+                "ScoresGrad", _weighted(log_y.exp() - p, token_weights, chunk).where(chunk.filled, 0)
+            )
             d_dots = chunk_stage("DotsGrad", (w.unsqueeze(-1) * d_scores).where(dots != 0, 0))
             d_queries.append(d_dots @ keys)
             d_weights.append((dots * d_scores).sum(-1))
@@ -111,10 +127,19 @@ def dsa_kl_loss_vjp(
     actual_seq_kvlen: Tensor | None,
     scale: float,
     compress_ratio: int,
+    token_weights: Tensor | None,
 ) -> Gradients:
     teacher = query, key, query_rope, key_rope, topk_indices, softmax_max, softmax_sum
     _, *gradients = dsa_kl_loss(
-        index_query, index_key, merge_weight, *teacher, actual_seq_qlen, actual_seq_kvlen, scale, compress_ratio
+        index_query,
+        index_key,
+        merge_weight,
+        *teacher,
+        actual_seq_qlen,
+        actual_seq_kvlen,
+        scale,
+        compress_ratio,
+        token_weights=token_weights,
     )
     return scale_gradients(d_kl, *gradients)
 
@@ -152,6 +177,7 @@ def dsa_kl_loss_hvp(
     actual_seq_kvlen: Tensor | None,
     scale: float,
     compress_ratio: int,
+    token_weights: Tensor | None,
 ) -> Gradients:
     student = _Student(index_query, index_key, merge_weight)
     tangents = _Student(t_index_query, t_index_key, t_merge_weight)
@@ -162,7 +188,8 @@ def dsa_kl_loss_hvp(
         t_q, t_keys, t_w = tangents.operands(chunk)
         y = log_y.exp().where(chunk.filled, 0)
         d_dots, t_d_dots, t_d_w = student_tangents(w, t_w, dots, t_q @ keys.mT + q @ t_keys.mT, y, y - p)
+        d_dots, t_d_dots, t_d_w = (_weighted(x, token_weights, chunk) for x in (d_dots, t_d_dots, t_d_w.unsqueeze(-1)))
         t_d_queries.append(t_d_dots @ keys + d_dots @ t_keys)
-        t_d_weights.append(t_d_w)
+        t_d_weights.append(t_d_w.squeeze(-1))
         t_d_bank = chunk.scatter_add(t_d_bank, t_d_dots.mT @ q + d_dots.mT @ t_q)
     return scale_gradients(d_kl, t_d_queries.whole(), t_d_bank[1:].reshape(index_key.shape), t_d_weights.whole())

@@ -20,13 +20,15 @@ def post_operands(draw, tokens, n=STREAMS, width=WIDTH):
 def dsa_operands(draw, queries, keys, vendor, key_heads=2):
     """Unlike the catalogue's, the head weights have the queries' dtype."""
     heads = dsa.VENDOR_HEADS if vendor else dsa.ODD_HEADS._replace(key_heads=key_heads)
-    q, k, w, *teacher = dsa.operands(draw, queries, keys, heads)
+    q, k, w, *teacher = dsa.dense_operands(draw, queries, keys, heads)
     return q, k, w.to(q.dtype), *teacher
 
 
 def dsa_loss(*tensors, **options):
     """Seven operands, then perhaps the lengths."""
-    return dsa.loss(*tensors[:7], **dict(zip(("query_lengths", "key_lengths"), tensors[7:], strict=False)), **options)
+    return dsa.dense_loss(
+        *tensors[:7], **dict(zip(("query_lengths", "key_lengths"), tensors[7:], strict=False)), **options
+    )
 
 
 def each_of(records):

@@ -6,10 +6,9 @@ import torch
 import hmops
 from hmops.bench.measure import MIB, peak_growth, saved_bytes
 from hmops.cli import main
-from hmops.ops.dsa.workloads import long_dsa
+from hmops.ops.dsa.workloads import long_dsa, long_sparse
 from hmops.ops.gate.workloads import route
 from hmops.ops.mhc.workloads import mhc
-from hmops.ops.sparse.workloads import long_sparse
 
 
 def test_table_json_and_chart(tmp_path, capsys):

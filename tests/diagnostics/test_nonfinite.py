@@ -4,7 +4,7 @@ import torch
 import hmops
 from hmops import diagnostics
 from hmops.ops.gate.primitives import route_op
-from hmops.reference import dsa_chunked
+from hmops.reference.dsa import chunks
 from tests.diagnostics.helpers import captured, fused_matmul_step, route, spoiled
 
 
@@ -75,7 +75,7 @@ def test_rows_under_vmap(tmp_path, maps_bias):
 
 @pytest.mark.parametrize(("tokens", "lengths", "layout"), [((24,), [9, 22], "TND"), ((2, 12), [5, 11], "BSND")])
 def test_dsa_rows_are_put_together_from_chunks(tmp_path, monkeypatch, tokens, lengths, layout):
-    monkeypatch.setattr(dsa_chunked, "_CHUNK_ELEMENTS", 64)
+    monkeypatch.setattr(chunks, "CHUNK_ELEMENTS", 64)
     operands = dsa_operands(*tokens)
     operands[1].view(24, 4)[19] = torch.nan  # a key, which the queries from 19 to its document's end see
     finding = found(tmp_path, dsa_step, operands, lengths, layout)

@@ -8,7 +8,7 @@ from hmops import diagnostics
 from hmops.demo.model import CONTEXT, LanguageModel
 from hmops.ops.gate.primitives import route_op
 from hmops.ops.mhc.primitives import post_op
-from hmops.reference import dsa_chunked
+from hmops.reference.dsa import chunks
 from hmops.testing._catalogue import RECORDS
 from tests.diagnostics.helpers import captured, forward_and_backward, route, spoiled
 
@@ -98,7 +98,7 @@ def test_a_long_dsa_call_is_replayed_in_pieces(tmp_path):
     operands = torch.randn(1, tokens, 2, 2), torch.randn(1, tokens, 1, 2), torch.randn(1, tokens, 2)
     (call,) = captured(tmp_path, lambda: hmops.dsa_dense_indexer_lse(*operands, layout="BSND")).calls
     replayed = diagnostics.replay(call, on_stage=lambda _, value: sizes.append(value.numel()))
-    assert max(sizes) <= dsa_chunked._CHUNK_ELEMENTS < tokens * tokens
+    assert max(sizes) <= chunks.CHUNK_ELEMENTS < tokens * tokens
     maximum = next(stage for stage in replayed.stages if stage.name == "Max")
     assert (maximum.finite, maximum.maximum) == (tokens, replayed.outputs["maximum"].max())
     assert maximum.mean == pytest.approx(replayed.outputs["maximum"].mean().item(), rel=1e-5)

@@ -4,7 +4,7 @@ import hmops
 from hmops import diagnostics
 from hmops.core.primitive import registry
 from hmops.diagnostics._choices import follow_ties
-from hmops.reference import key_slots
+from hmops.reference.dsa import chunks
 from tests.diagnostics.helpers import captured
 
 
@@ -19,7 +19,7 @@ def test_a_query_whose_slots_are_all_empty_is_no_fault(tmp_path):
 
 
 def test_only_a_near_tie_excuses_another_selection_however_small_the_scores(monkeypatch):
-    monkeypatch.setattr(key_slots, "_PIECE_ELEMENTS", 1)
+    monkeypatch.setattr(chunks, "CHUNK_ELEMENTS", 1)
     keys = 1e-8 * torch.tensor([1, 1 + 1e-6, 0.5, 0.9]).view(4, 1, 1)
     args = {"index_query": torch.ones(4, 1, 1), "index_key": keys, "merge_weight": torch.ones(4, 1)}
     args |= {"actual_seq_qlen": None, "actual_seq_kvlen": None, "sparse_count": 1, "compress_ratio": 1}

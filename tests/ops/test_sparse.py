@@ -9,7 +9,7 @@ from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
 import hmops
-from hmops.reference import key_slots
+from hmops.reference.dsa import chunks
 
 RATIO, WINDOW, SCALE = 2, 3, 0.6
 SHAPES = {"q": (9, 2, 4), "k": (5, 1, 4), "w": (9, 2), "query": (9, 3, 5), "entries": (5, 1, 5), "window": (9, 1, 5)}
@@ -59,7 +59,7 @@ def by_the_manual(documents, count, sinks, **tensors):
 )
 @pytest.mark.parametrize("piece", [2**21, 1], ids=["whole", "in_pieces"])
 def test_values_and_gradients(ends, documents, count, piece, monkeypatch):
-    monkeypatch.setattr(key_slots, "_PIECE_ELEMENTS", piece)
+    monkeypatch.setattr(chunks, "CHUNK_ELEMENTS", piece)
     tensors = operands()
     results = stage(**tensors, ends=ends, count=count), by_the_manual(documents, count, **tensors)
     assert_close(*results)
@@ -67,7 +67,7 @@ def test_values_and_gradients(ends, documents, count, piece, monkeypatch):
 
 
 def test_higher_derivatives_and_vmap_in_pieces(monkeypatch):
-    monkeypatch.setattr(key_slots, "_PIECE_ELEMENTS", 1)
+    monkeypatch.setattr(chunks, "CHUNK_ELEMENTS", 1)
     tensors = operands()
 
     def loss(t):

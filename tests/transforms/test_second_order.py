@@ -12,7 +12,7 @@ from hmops.core.autodiff import derivatives
 from hmops.core.dispatch.observers import observe
 from hmops.ops.gate.cases import gate
 from hmops.ops.mhc.cases import projection_operands
-from hmops.reference import dsa_chunked, key_slots
+from hmops.reference.dsa import chunks
 from hmops.testing._records import Record
 from tests.transforms.subject import Subject, pattern
 
@@ -225,8 +225,7 @@ def peak_bytes(program, args):
 def test_memory_is_linear_in_the_sequence(record, way, monkeypatch):
     op = Subject(record)
     program = way(op, op.argnums)
-    monkeypatch.setattr(dsa_chunked, "_CHUNK_ELEMENTS", 1 << 14)
-    monkeypatch.setattr(key_slots, "_PIECE_ELEMENTS", 1 << 16)
+    monkeypatch.setattr(chunks, "CHUNK_ELEMENTS", 1 << 15)
     op.check(program, op.args(tokens=200), tolerance=2e-4)  # in a few pieces
     short, long = (peak_bytes(program, op.args(tokens=tokens)) for tokens in (256, 1024))
     assert long < 5 * short

@@ -32,6 +32,7 @@ def dsa_sparse_attention(
     window_kv: Tensor | None = None,
     sliding_window: int | None = None,
     sinks: Tensor | None = None,
+    from_indexer: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Attend to the chosen entries and to a sliding window. All heads share each key, which is also its own value.
 
@@ -50,6 +51,9 @@ def dsa_sparse_attention(
         window_kv: [B, Sk, 1, D], a key for each key token, or None for no window.
         sliding_window: How many of the latest tokens a query reads, its own included. It may exceed the sequence.
         sinks: [N], one more logit for each head, whose value is zero, or None.
+        from_indexer: Your promise that each query's first min(K, visible) slots hold distinct visible indices and the
+            rest are empty, as `dsa_indexer` gives them for the same lengths and ratio. It lets `cann` run Huawei's
+            fused kernels, on which a query that breaks the promise may get NaN. Other backends ignore it.
 
     Returns:
         The output [B, S, N, D + Dr], whose last Dr channels are zero, and then the softmax's maximum and sum
@@ -71,6 +75,7 @@ def dsa_sparse_attention(
         scale,
         compress_ratio,
         sliding_window,
+        from_indexer,
     )
     return rows.batched(output, query_nope.shape[1]), rows.merged(maximum)[None], rows.merged(exp_sum)[None]
 
@@ -184,6 +189,7 @@ attention_op = define_op(
     hvp=reference.dsa_sparse_attention_hvp,
     outputs=("output", "softmax_max", "softmax_sum"),
     detached=("softmax_max", "softmax_sum"),
+    saved_on={"output": ("npu",)},  # Huawei's backward reads it
     differentiable=reference.Inputs._fields,
     rows=(*reference.Inputs._fields, "topk_indices", *SPARSE_LENGTHS),
     row_ndim=3,

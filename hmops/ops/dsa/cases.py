@@ -123,7 +123,7 @@ def dense_operands(draw: Draw, queries: tuple[int, ...], keys: tuple[int, ...], 
 def dense_loss(
     *tensors: Any, query_lengths: Any = None, key_lengths: Any = None, given: bool = True, **options: Any
 ) -> Tensor:
-    """Of `dense_operands`. The teacher's statistics are `given` as an attention kernel gives them: the vendor needs that."""
+    """Of `dense_operands`. The teacher's statistics may be `given`, as the vendor's kernel needs them."""
     q, k, w, query, key = tensors[:5]
     query_rope, key_rope = tensors[5:] or (None, None)
     statistics: Any = None, None
@@ -161,7 +161,9 @@ def packed_loss(name: str, heads: Heads, uneven: bool = False, given: bool = Fal
         tensors, ends = tensors[: -1 - uneven], tensors[-1 - uneven :]
         return (dense_loss(*tensors, query_lengths=ends[0], key_lengths=ends[-1], given=given, loss_coefficient=0.7),)
 
-    return Record(name, call, lambda draw, t: (*dense_operands(draw, (t,), (t,), heads), *_uneven_ends(draw, t, uneven)), 3)
+    return Record(
+        name, call, lambda draw, t: (*dense_operands(draw, (t,), (t,), heads), *_uneven_ends(draw, t, uneven)), 3
+    )
 
 
 def padded_loss(name: str, heads: Heads, given: bool = False) -> Record:
@@ -169,7 +171,9 @@ def padded_loss(name: str, heads: Heads, given: bool = False) -> Record:
         lengths = dict.fromkeys(("query_lengths", "key_lengths"), tensors[-1])
         return (dense_loss(*tensors[:-1], **lengths, layout="BSND", given=given, loss_coefficient=0.7),)
 
-    return Record(name, call, lambda draw, t: (*dense_operands(draw, (2, t), (2, t), heads), draw.integers(t - 2, 2) + 3), 3)
+    return Record(
+        name, call, lambda draw, t: (*dense_operands(draw, (2, t), (2, t), heads), draw.integers(t - 2, 2) + 3), 3
+    )
 
 
 ODD = (

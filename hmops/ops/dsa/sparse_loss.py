@@ -37,6 +37,7 @@ def dsa_kl_loss(
     loss_coeff: float | Tensor,
     *,
     compress_ratio: int = 1,
+    from_indexer: bool = False,
 ) -> Tensor:
     """The KL divergence from the attention to the indexer's softmax over the chosen entries, averaged over tokens.
 
@@ -59,6 +60,7 @@ def dsa_kl_loss(
         scale: The attention's.
         loss_coeff: A factor on the result.
         compress_ratio: How many key tokens an entry stands for.
+        from_indexer: The same promise about `topk_indices` as in `dsa_sparse_attention`.
 
     Returns:
         A scalar, at least float32. The mean is over all B·S tokens, padding included.
@@ -101,6 +103,7 @@ def dsa_kl_loss(
         scale,
         compress_ratio,
         torch.is_grad_enabled() and learns,
+        from_indexer,
     )
     return weighted_mean(kl, loss_coeff, torch.sym_max(rows.tokens, 1))
 
@@ -129,6 +132,7 @@ def _shapes(
     scale: float,
     compress_ratio: int,
     keep_gradients: bool,
+    token_weights: Spec | None,
 ) -> tuple[Spec | None, ...]:
     check_indexer(index_query, index_key, "merge_weight", merge_weight, ("T", "Sc"))
     lengths = actual_seq_qlen, actual_seq_kvlen
@@ -143,6 +147,7 @@ def _shapes(
     for name, statistic in (("softmax_max", softmax_max), ("softmax_sum", softmax_sum)):
         check_shape(name, statistic, *query.shape[:-1])
         check_dtype(name, statistic, torch.float32, torch.float64)
+    check_floats("token_weights", token_weights, *query.shape[:-2])
     dtype = wide_dtype(index_query.dtype)
     kept = [Spec(spec.shape, dtype) if keep_gradients else None for spec in (index_query, index_key, merge_weight)]
     return Spec(index_query.shape[:-3], dtype), *kept
@@ -182,8 +187,8 @@ _DIVERGENCE_STAGES = """
     AttentionLogits  query key* query_rope key_rope* topk_indices -> attention
     Teacher          attention softmax_max softmax_sum -> teacher
     LogStudent       scores -> log_student
-    Divergence       teacher log_student -> terms
-    ScoresGrad       log_student teacher -> scores_grad
+    Divergence       teacher log_student token_weights -> terms
+    ScoresGrad       log_student teacher token_weights -> scores_grad
     DotsGrad         scores_grad merge_weight dots -> dots_grad
     Sum              terms -> kl*
     QueryGrad        dots_grad index_key* -> kept_query
@@ -208,7 +213,7 @@ kl_op = define_op(
     outputs=("kl",),
     residuals=("kept_query", "kept_key", "kept_weights"),
     differentiable=_STUDENT,
-    rows=(*_STUDENT, *_TEACHER, *SPARSE_LENGTHS),
+    rows=(*_STUDENT, *_TEACHER, *SPARSE_LENGTHS, "token_weights"),
     row_ndim=3,
     broadcasts=True,
     host_inputs=SPARSE_LENGTHS,
@@ -223,6 +228,7 @@ kl_op = define_op(
         "key_rope": "e _ dr",
         "topk_indices": "q _ k",
         "softmax_max softmax_sum": "q n",
+        "token_weights": "q",
     },
     tokens="q e",
     padding=indexer.padding,

@@ -17,7 +17,7 @@ from hmops.kernels.cann.limits import HALVES, at_most, one_of
 from hmops.kernels.cann.operands import dense
 from hmops.kernels.cann.vendor import VendorOp
 from hmops.kernels.interface import Spec
-from hmops.reference.dsa_backward import backward_from
+from hmops.reference.dsa.losses import backward_from
 from hmops.reference.grouped_matmul import group_ends
 
 _LSE = VendorOp("npu_dense_lightning_indexer_softmax_lse", listed=True)

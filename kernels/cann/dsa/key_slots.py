@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hmops.kernels.transfer import upload
+from hmops.reference.dsa.documents import MOST_KEY_TOKENS
 from hmops.reference.grouped_matmul import group_ends
-from hmops.reference.key_slots import MOST_KEY_TOKENS
 
 MOST_EXACT = 2**24  # rows and tokens are counted in float32
 

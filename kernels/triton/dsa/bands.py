@@ -60,11 +60,11 @@ class Band:
     """Some queries of every batch row, with their slots. `arguments` are those that every kernel over it takes."""
 
     def __init__(self, query: Tensor, slots: int, queries: range) -> None:
-        self.query, self.height, self.slots = query, len(queries), slots
+        self.query, self.first, self.height, self.slots = query, queries.start, len(queries), slots
         rows = query.new_empty((len(query), self.height, slots), dtype=torch.int32)
         counts = query.new_zeros((len(query), self.height), dtype=torch.int32)
         self.arguments: dict[str, Any] = {"rows": rows, "counts": counts, "queries": query.shape[1], "slots": slots}
-        self.arguments |= {"band": queries.start, "band_rows": self.height}
+        self.arguments |= {"band": self.first, "band_rows": self.height}
 
     def array(self, *axes: int) -> Tensor:
         return self.query.new_empty((len(self.query), self.height, *axes, self.slots), dtype=torch.float32)

@@ -14,6 +14,11 @@ from hmops.kernels.triton.operands import dense, dense_wide
 from hmops.reference.dsa.losses import backward_from
 
 
+def _weighted(values: Tensor, weights: Tensor) -> Tensor:
+    """A query with no key has zeros, and its weight may be NaN."""
+    return (values * weights.float()).where(values != 0, 0)
+
+
 def dsa_kl_loss(
     index_query: Tensor,
     index_key: Tensor,
@@ -30,6 +35,7 @@ def dsa_kl_loss(
     scale: float,
     compress_ratio: int,
     keep_gradients: bool,
+    token_weights: Tensor | None,
     out: Any,
 ) -> None:
     index_query, query, query_rope = index_query.contiguous(), query.contiguous(), dense(query_rope)
@@ -47,13 +53,15 @@ def dsa_kl_loss(
             heads=heads, index_heads=index_heads, scale=scale, HEADS=fit(heads, HEADS), INDEX_HEADS=tile, SLOTS=SLOTS,
         )  # fmt: skip
         if d_bank is not None:
+            if token_weights is not None:
+                d_scores = _weighted(d_scores, token_weights[:, band.first : band.first + band.height, None])
             band.launch(
                 device.through_relu, tile_count(index_heads, tile), dots, out.kept_weights, d_scores, weights,
                 heads=index_heads, HEADS=tile, SLOTS=SLOTS,
             )  # fmt: skip
             band.weigh(out.kept_query, index_width, dots, index_bank)
             band.scatter(d_bank, dots, index_query)
-    torch.sum(terms, 1, out=out.kl)
+    torch.sum(terms if token_weights is None else _weighted(terms, token_weights), 1, out=out.kl)
     copy_rows(out.kept_key, d_bank, 0)
 
 

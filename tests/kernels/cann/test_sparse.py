@@ -9,7 +9,7 @@ import torch
 import hmops
 from hmops.core.dispatch import backends, observers
 from hmops.kernels.cann.dsa.key_slots import bank_slots
-from hmops.reference.key_slots import pieces
+from hmops.reference.dsa.slots import Slots
 from hmops.testing import check_backends
 from hmops.testing._catalogue import Draw
 from tests.kernels.cann.calls import NAMED
@@ -130,7 +130,7 @@ def test_the_slots_are_the_references_whatever_the_lengths_hold(ratio, window):
     tokens = window and torch.empty(rows, 11, 1, 1)
     indices, lengths = draw.integers(8, rows, 9, 1, 5) - 1, (draw.integers(12, rows, 4) - 2, draw.integers(24, rows, 4))
     lengths[1][::9, 2] = 2**50
-    (piece,) = pieces(query, entries, indices, *lengths, ratio, 1, tokens, window)
+    (piece,) = Slots(query, entries, indices, *lengths, ratio, tokens, window).chunks(1)
     window_rows = 11 if window else 0
     expected = ((piece.slots - 1) % (6 + window_rows)).where(piece.slots > 0, -1).sort(descending=True).values
     slots = bank_slots(query, 6, window_rows, indices, *lengths, ratio, window)

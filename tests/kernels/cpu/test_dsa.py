@@ -7,8 +7,8 @@ import torch
 
 import hmops
 from hmops.kernels.cpu.extension import native
-from hmops.ops.dsa.primitives import attention_lse_op
-from hmops.reference import dsa as reference
+from hmops.ops.dsa.dense_primitives import attention_lse_op
+from hmops.reference.dsa import dense_loss as reference
 from hmops.testing import check_backends
 from tests.backends.test_offsets import _buffer
 from tests.kernels.cpu.products import each_dtype, isa, laid_out, threads, whole_numbers  # noqa: F401

@@ -4,8 +4,7 @@ import pytest
 import torch
 
 import hmops
-from hmops.ops.compress.cases import compress
-from hmops.ops.sparse import cases
+from hmops.ops.dsa import cases
 from hmops.testing import check_backends
 from tests.kernels.cpu.products import isa, whole_numbers  # noqa: F401
 from tests.kernels.cpu.splitting import check_on_threads
@@ -14,8 +13,8 @@ LAYER = cases.Layer((18, 70), (7, 33), 2, 40, window=21)
 RECORDS = [
     cases.attention("csa", LAYER),
     cases.attention("mla", LAYER._replace(rope=9, slots=None)),
-    cases.loss("loss", LAYER._replace(rope=9)),
-    compress("compress", 2, 700, overlap=True),
+    cases.sparse_loss("loss", LAYER._replace(rope=9)),
+    cases.compress("compress", 2, 700, overlap=True),
 ]
 
 

@@ -7,8 +7,9 @@ import torch
 
 pytest.importorskip("triton")
 
-from hmops.kernels.triton import bands, chips
-from hmops.reference import compress, sparse
+from hmops.kernels.triton import chips
+from hmops.kernels.triton.dsa import bands
+from hmops.reference.dsa import attention, compress
 from hmops.testing._catalogue import RECORDS
 from tests.backends.records import each_of
 from tests.kernels.triton.test_launches import each_target, run_unchecked
@@ -53,7 +54,7 @@ def test_bad_lengths_are_clamped(on):
     call |= {"actual_seq_qlen": ends, "actual_seq_kvlen": torch.tensor([[5, 2, 99]]), "sliding_window": 3}
     shapes = {"output": (1, 9, 2, 4), "softmax_max": (1, 9, 2), "softmax_sum": (1, 9, 2)}
     torch.testing.assert_close(
-        run_unchecked(on, "dsa_sparse_attention", shapes, **call), sparse.dsa_sparse_attention(**call)
+        run_unchecked(on, "dsa_sparse_attention", shapes, **call), attention.dsa_sparse_attention(**call)
     )
 
     call = {"kv": draw(1, 9, 2), "gate": draw(1, 9, 2), "position_bias": draw(1, 2, 2), "actual_seq_len": ends}

@@ -14,7 +14,8 @@ pytest.importorskip("triton")
 import hmops
 from hmops.kernels import triton as backend
 from hmops.ops.gate.cases import gate
-from hmops.reference import dsa_chunked, grouped_matmul
+from hmops.reference import grouped_matmul
+from hmops.reference.dsa import dense_chunked
 from hmops.testing._catalogue import MODEL_SIZED, RECORDS
 from tests.backends.records import each_of
 from tests.kernels.triton.compilation.check import CHIPS, ROOT, library_kernels
@@ -88,7 +89,7 @@ def test_bad_lengths_are_clamped(on):
     call |= {"query_lengths": torch.tensor([[4, -1, 2**40]]), "key_lengths": torch.tensor([[5, 2, 99]])}
     actual = run_unchecked(on, "dsa_dense_indexer_lse", dict.fromkeys(("maximum", "exp_sum"), (1, 1, 9)), **call)
     expected = [torch.empty(1, 1, 9), torch.empty(1, 1, 9)]
-    dsa_chunked.dsa_dense_indexer_lse(out=expected, **call)
+    dense_chunked.dsa_dense_indexer_lse(out=expected, **call)
     torch.testing.assert_close(actual, expected)
 
 
