@@ -98,12 +98,12 @@ def batch_grid(query: Tensor, tiles: int) -> tuple[int, int]:
     return min(chip_for(query).matrix_programs, tiles, _MOST_PROGRAMS // len(query)), len(query)
 
 
-def declines_batch(query: Spec) -> str | None:
+def declines_batch(query: Spec, **_: Any) -> str | None:
     batch = query.shape[0]
     return f"needs a batch of at most {_MOST_PROGRAMS}, not {batch}" if batch > _MOST_PROGRAMS else None
 
 
-def declines_indexer(index_query: Spec) -> str | None:
+def declines_indexer(index_query: Spec, **_: Any) -> str | None:
     if index_query.shape[3] > _MOST_INDEX_WIDTH:
         return f"needs indexer heads of at most {_MOST_INDEX_WIDTH}, not {index_query.shape[3]}"
     return declines_batch(index_query)

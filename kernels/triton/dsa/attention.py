@@ -113,7 +113,7 @@ def dsa_sparse_attention_backward(
         out.d_sinks.copy_(sink_terms.sum(1))
 
 
-def _declines(query_nope: Spec) -> str | None:
+def _declines(query_nope: Spec, **_: Any) -> str | None:
     return declines_batch(query_nope)
 
 

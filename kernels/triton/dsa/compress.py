@@ -61,7 +61,7 @@ def dsa_compress_backward(
         out.d_position_bias.copy_(bias_terms.sum(1))
 
 
-def _declines(kv: Spec) -> str | None:
+def _declines(kv: Spec, **_: Any) -> str | None:
     return declines_batch(kv)
 
 
