@@ -1,5 +1,9 @@
-"""The tangents of mHC's forwards and VJP rules, step by step beside those of mhc.py. t_a is the tangent of a."""
+"""The tangents of mHC's forwards and VJP rules, step by step beside those of mhc.py. t_a is the tangent of a.
 
+An absent tangent is None and its terms are left out: as zeros, it would turn an inf beside it into NaN.
+"""
+
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,6 +17,34 @@ from hmops.reference.sums import long_matmul
 
 def _dot(a: Tensor, b: Tensor, axis: int = -1) -> Tensor:
     return (a * b).sum(axis, keepdim=True)
+
+
+def _sum_of_products(*terms: tuple[Tensor | None, ...]) -> Any:
+    """Of the terms that have all their factors. None if no term has."""
+    products = [functools.reduce(torch.mul, term) for term in terms if all(factor is not None for factor in term)]  # type: ignore[arg-type]
+    return functools.reduce(torch.add, products) if products else None
+
+
+def _zeros_like(tensor: Tensor) -> Tensor:
+    return tensor.new_zeros(()).expand_as(tensor)
+
+
+def post_jvp_terms(
+    primals: tuple[Tensor, Tensor, Tensor, Tensor], tangents: tuple[Tensor | None, ...]
+) -> list[tuple[Tensor, ...]]:
+    """The operands of each `mhc_post` in the sum that is its tangent. Both are in the order of its arguments."""
+
+    def factors(stream: Tensor | None, weights: Tensor | None, like: int) -> tuple[Tensor, Tensor]:
+        if stream is None or weights is None:
+            return _zeros_like(primals[like]), _zeros_like(primals[like + 2])
+        return stream, weights
+
+    terms = []
+    for rows, weights, moved in ((tangents[:2], primals[2:], tangents[:2]), (primals[:2], tangents[2:], tangents[2:])):
+        if any(tangent is not None for tangent in moved):
+            (x, h_post), (residual, h_res) = factors(rows[0], weights[0], 0), factors(rows[1], weights[1], 1)
+            terms.append((x, residual, h_post, h_res))
+    return terms
 
 
 def _start(h_res: Tensor, t_h_res: Tensor) -> tuple[Tensor, Tensor]:
@@ -46,35 +78,43 @@ def sinkhorn_hvp(t_d_y: Tensor, t_h_res: Tensor, d_y: Tensor, h_res: Tensor, sin
 
 
 class Projection:
-    """`mhc_pre` or `mhc_head` along the tangents that are named `prefix` + input.
+    """`mhc_pre` or `mhc_head` along the tangents of x, phi, branch_alpha, branch_beta and gamma.
 
     Only the last five methods touch anything as large as x, so a backend can replace them and keep the rest.
     """
 
-    def __init__(self, call: dict[str, Any], prefix: str) -> None:
-        self.call, self.n, self.x, self.t_x = call, call["num_stream"], call["x"], call[f"{prefix}x"]
+    def __init__(self, call: dict[str, Any], tangents: tuple[Tensor | None, ...]) -> None:
+        self.call, self.n, self.x, self.gamma = call, call["num_stream"], call["x"], call["gamma"]
         dtype = wide_dtype(self.x.dtype)
-        self.phi, self.t_phi = call["phi"].to(dtype), call[f"{prefix}phi"].to(dtype)
-        self.gamma, self.t_gamma = call["gamma"], call[f"{prefix}gamma"]
-        self.weight, self.t_weight = folded(self.phi, self.gamma, dtype), self._t_folded(self.phi, self.t_phi)
-        self.alpha, self.t_alpha = (spread(call[f"{p}branch_alpha"].to(dtype), self.n) for p in ("", prefix))
-        beta, t_beta = (call[f"{p}branch_beta"].to(dtype).unsqueeze(-2) for p in ("", prefix))
+        t_x, *small = tangents
+        self.t_phi, t_alpha, t_beta, self.t_gamma = (None if t is None else t.to(dtype) for t in small)
+        self.phi, self.alpha = call["phi"].to(dtype), spread(call["branch_alpha"].to(dtype), self.n)
+        self.t_alpha = None if t_alpha is None else spread(t_alpha, self.n)
+        self.weight, t_weight = folded(self.phi, self.gamma, dtype), self._t_folded(self.phi, self.t_phi)
+        self.is_x_moved = t_x is not None
+        self.t_x = _zeros_like(self.x) if t_x is None else t_x
+        self.t_weight = torch.zeros_like(self.weight) if t_weight is None else t_weight
         self.sizes = branch_sizes(call["branch_alpha"], self.n)
 
         mix, inv_rms, t_mix, overlap = self.project()
         self.inv_rms = inv_rms.unsqueeze(-1)
-        self.growth = -overlap.unsqueeze(-1) * self.inv_rms * self.inv_rms / max(self.x.shape[-1], 1)  # of inv_rms
+        growth = -overlap.unsqueeze(-1) * self.inv_rms * self.inv_rms / max(self.x.shape[-1], 1)
+        self.growth = None if t_x is None else growth  # of inv_rms
         self.v = mix * self.inv_rms
-        self.t_v = t_mix * self.inv_rms + self.growth * self.v
-        self.logits = (self.alpha * self.v + beta).split(self.sizes, -1)
-        self.t_logits = (self.alpha * self.t_v + self.t_alpha * self.v + t_beta).split(self.sizes, -1)
+        is_mix_still = t_x is None and t_weight is None
+        self.t_v = None if is_mix_still else _sum_of_products((t_mix, self.inv_rms), (self.growth, self.v))
+        self.logits = (self.alpha * self.v + call["branch_beta"].to(dtype).unsqueeze(-2)).split(self.sizes, -1)
+        t_shift = _zeros_like(self.v) if t_beta is None else t_beta.unsqueeze(-2).expand_as(self.v)
+        t_logits = _sum_of_products((self.alpha, self.t_v), (self.t_alpha, self.v), (t_shift,))
+        self.t_logits = t_logits.contiguous().split(self.sizes, -1)
         self.pre = self.logits[0].sigmoid() + call["hc_eps"]
         self.t_pre = sigmoid_slope(self.logits[0]) * self.t_logits[0]
 
-    def _t_folded(self, rows: Tensor, t_rows: Tensor) -> Tensor:
+    def _t_folded(self, rows: Tensor, t_rows: Tensor | None) -> Tensor | None:
         if self.gamma is None:
             return t_rows
-        return folded(t_rows, self.gamma, rows.dtype) + folded(rows, self.t_gamma, rows.dtype)
+        t_gamma = None if self.t_gamma is None else self.t_gamma.unsqueeze(-2)
+        return _sum_of_products((t_rows, self.gamma.to(rows.dtype).unsqueeze(-2)), (rows, t_gamma))
 
     def jvp(self) -> tuple[Tensor, ...]:
         if len(self.sizes) == 1:
@@ -94,21 +134,24 @@ class Projection:
             branches.append((call["d_res_logits"].flatten(-2), call["t_d_res_logits"].flatten(-2)))
         d_logits, t_d_logits = (torch.cat(parts, -1) for parts in zip(*branches, strict=True))
         d_mix = d_logits * self.alpha * self.inv_rms
-        t_d_mix = (t_d_logits * self.alpha + d_logits * self.t_alpha) * self.inv_rms + self.growth * d_mix
+        t_d_v = _sum_of_products((t_d_logits, self.alpha), (d_logits, self.t_alpha))
+        t_d_mix = _sum_of_products((t_d_v, self.inv_rms), (self.growth, d_mix))
 
         t_d_x = t_d_phi = t_d_gamma = None
         if wanted.t_d_x:
             width = self.x.shape[-1]
             pull = _dot(d_mix, self.v) / width
-            t_pull = (_dot(t_d_mix, self.v) + _dot(d_mix, self.t_v)) / width + self.growth * pull
+            t_dot = _sum_of_products((t_d_mix, self.v), (d_mix, self.t_v)).sum(-1, keepdim=True)
+            t_pull = _sum_of_products((t_dot / width,), (self.growth, pull))
             t_d_x = self.input_gradient(d_mix, t_d_mix, pull, t_pull)
         if wanted.t_d_phi or wanted.t_d_gamma:
-            t_d_phi = t_d_weight = self.over_tokens(t_d_mix, self.x) + self.over_tokens(d_mix, self.t_x)
+            through_x = self.over_tokens(d_mix, self.t_x) if self.is_x_moved else None
+            t_d_phi = t_d_weight = _sum_of_products((self.over_tokens(t_d_mix, self.x),), (through_x,))
             if self.gamma is not None:
                 d_weight = self.over_tokens(d_mix, self.x)
                 t_d_phi = self._t_folded(d_weight, t_d_weight)
-                t_d_gamma = (t_d_weight * self.phi + d_weight * self.t_phi).sum(-2)
-        shares = (t_d_logits * self.v + d_logits * self.t_v).sum(-2).split(self.sizes, -1)
+                t_d_gamma = _sum_of_products((t_d_weight, self.phi), (d_weight, self.t_phi)).sum(-2)
+        shares = _sum_of_products((t_d_logits, self.v), (d_logits, self.t_v)).sum(-2).split(self.sizes, -1)
         return t_d_x, t_d_phi, torch.stack([share.sum(-1) for share in shares], -1), t_d_logits.sum(-2), t_d_gamma
 
     def project(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -141,16 +184,45 @@ class Projection:
         return long_matmul(d_mix.mT, wide(x))
 
 
-def projection_jvp(**call: Any) -> tuple[Tensor, ...]:
-    return Projection(call, "d_").jvp()
+def projection_jvp(
+    d_x: Tensor | None,
+    d_phi: Tensor | None,
+    d_branch_alpha: Tensor | None,
+    d_branch_beta: Tensor | None,
+    d_gamma: Tensor | None,
+    projection: type[Projection] = Projection,
+    **call: Any,
+) -> tuple[Tensor, ...]:
+    return projection(call, (d_x, d_phi, d_branch_alpha, d_branch_beta, d_gamma)).jvp()
 
 
-def mhc_head_hvp(t_d_y: Tensor, wanted: Any, **call: Any) -> tuple[Tensor | None, ...]:
-    return Projection(call | {"t_d_y": t_d_y}, "t_").hvp(wanted)
+def mhc_head_hvp(
+    t_d_y: Tensor,
+    t_x: Tensor | None,
+    t_phi: Tensor | None,
+    t_branch_alpha: Tensor | None,
+    t_branch_beta: Tensor | None,
+    t_gamma: Tensor | None,
+    wanted: Any,
+    projection: type[Projection] = Projection,
+    **call: Any,
+) -> tuple[Tensor | None, ...]:
+    return projection(call | {"t_d_y": t_d_y}, (t_x, t_phi, t_branch_alpha, t_branch_beta, t_gamma)).hvp(wanted)
 
 
 def mhc_pre_hvp(
-    t_d_y: Tensor, t_d_h_post: Tensor, t_d_res_logits: Tensor, t_d_residual: Tensor | None, wanted: Any, **call: Any
+    t_d_y: Tensor,
+    t_d_h_post: Tensor,
+    t_d_res_logits: Tensor,
+    t_d_residual: Tensor | None,
+    t_x: Tensor | None,
+    t_phi: Tensor | None,
+    t_branch_alpha: Tensor | None,
+    t_branch_beta: Tensor | None,
+    t_gamma: Tensor | None,
+    wanted: Any,
+    projection: type[Projection] = Projection,
+    **call: Any,
 ) -> tuple[Tensor | None, ...]:
-    others = {"t_d_h_post": t_d_h_post, "t_d_res_logits": t_d_res_logits, "t_d_residual": t_d_residual}
-    return mhc_head_hvp(t_d_y, wanted, **call, **others)
+    call |= {"t_d_h_post": t_d_h_post, "t_d_res_logits": t_d_res_logits, "t_d_residual": t_d_residual}
+    return mhc_head_hvp(t_d_y, t_x, t_phi, t_branch_alpha, t_branch_beta, t_gamma, wanted, projection, **call)

@@ -1,5 +1,6 @@
 """Manifold-constrained hyper-connections: src/mhc/."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -7,11 +8,10 @@ from torch import Tensor
 
 from hmops.kernels.cpu.extension import native
 from hmops.kernels.interface import Kernel, Spec
-from hmops.reference.mhc_tangents import Projection
+from hmops.reference.mhc_tangents import Projection, mhc_head_hvp, mhc_pre_hvp, post_jvp_terms, projection_jvp
 
 # Backward keeps every step of a whole vector of matrices, which for a few large ones is mostly waste.
 _MAX_SINKHORN_SIZE = 64
-_POST = "x", "residual", "h_post", "h_res"
 
 
 def pre(
@@ -103,12 +103,9 @@ class _Projection(Projection):
         return d_weight
 
 
-def pre_jvp(**call: Any) -> tuple[Tensor, ...]:
-    return _Projection(call, "d_").jvp()
-
-
-def pre_hvp(wanted: Any, t_d_residual: Tensor | None = None, **call: Any) -> tuple[Tensor | None, ...]:
-    return _Projection(call | {"t_d_residual": t_d_residual}, "t_").hvp(wanted)
+pre_jvp = partial(projection_jvp, projection=_Projection)
+pre_hvp = partial(mhc_pre_hvp, projection=_Projection)
+head_hvp = partial(mhc_head_hvp, projection=_Projection)
 
 
 def sinkhorn(h_res: Tensor, sinkhorn_iters: int, eps: float, out: Any) -> None:
@@ -142,12 +139,56 @@ def post_backward(d_y: Tensor, x: Tensor, residual: Tensor, h_post: Tensor, h_re
     native.mhc_post_backward(d_y, x, residual, h_post, h_res, *out)
 
 
-def post_jvp(out: Any, **call: Any) -> None:
-    native.mhc_post_jvp(*(call[prefix + name] for prefix in ("", "d_") for name in _POST), *out)
+def post_jvp(
+    d_x: Tensor | None,
+    d_residual: Tensor | None,
+    d_h_post: Tensor | None,
+    d_h_res: Tensor | None,
+    x: Tensor,
+    residual: Tensor,
+    h_post: Tensor,
+    h_res: Tensor,
+    out: Any,
+) -> None:
+    (t_y,) = out
+    if t_y is None:
+        return
+    match post_jvp_terms((x, residual, h_post, h_res), (d_x, d_residual, d_h_post, d_h_res)):
+        case [first, second]:
+            native.mhc_post_jvp(*second[:2], *first[2:], *first[:2], *second[2:], t_y)  # the primals, then the tangents
+        case [only]:
+            native.mhc_post(*only, t_y)
+        case _:
+            t_y.zero_()
 
 
-def post_hvp(t_d_y: Tensor | None, d_y: Tensor, out: Any, **call: Any) -> None:
-    native.mhc_post_hvp(t_d_y, *(call[name] for name in _POST), d_y, *(call[f"t_{name}"] for name in _POST), *out)
+def post_hvp(
+    t_d_y: Tensor | None,
+    t_x: Tensor | None,
+    t_residual: Tensor | None,
+    t_h_post: Tensor | None,
+    t_h_res: Tensor | None,
+    d_y: Tensor,
+    x: Tensor,
+    residual: Tensor,
+    h_post: Tensor,
+    h_res: Tensor,
+    out: Any,
+) -> None:
+    primals, tangents = (x, residual, h_post, h_res), (t_x, t_residual, t_h_post, t_h_res)
+    factors = t_h_post, t_h_res, t_x, t_residual  # of d_y, in each result
+    moved = [None if factor is None else target for target, factor in zip(out, factors, strict=True)]
+    still = [target if factor is None else None for target, factor in zip(out, factors, strict=True)]
+    if any(target is not None for target in moved):
+        # No result that is asked for here reads the stand-in for an absent tangent.
+        operands = [primal if tangent is None else tangent for primal, tangent in zip(primals, tangents, strict=True)]
+        native.mhc_post_hvp(t_d_y, *primals, d_y, *operands, *moved)
+    if t_d_y is None:
+        for target in still:
+            if target is not None:
+                target.zero_()
+    elif any(target is not None for target in still):
+        native.mhc_post_backward(t_d_y, *primals, *still)
 
 
 KERNELS = {
@@ -158,7 +199,7 @@ KERNELS = {
     "mhc_head": Kernel(pre, takes_samples=True),
     "mhc_head_backward": Kernel(head_backward, takes_samples=True),
     "mhc_head_jvp": Kernel(pre_jvp),
-    "mhc_head_hvp": Kernel(pre_hvp),
+    "mhc_head_hvp": Kernel(head_hvp),
     "sinkhorn": Kernel(sinkhorn, sinkhorn_declines),
     "sinkhorn_backward": Kernel(sinkhorn_backward, sinkhorn_declines),
     "sinkhorn_jvp": Kernel(sinkhorn_jvp, sinkhorn_declines),

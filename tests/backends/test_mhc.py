@@ -127,3 +127,52 @@ def test_a_nan_token_touches_no_other(on, width):
     assert out[1].isnan().all()
     assert torch.equal(out[::2], expected[::2])
     assert torch.equal(d_x[::2], d_expected[::2])
+
+
+def tangent(on, function, operands, moved):
+    """Of `function`'s outputs, when only the operand at `moved` has a tangent."""
+
+    def along(*operands):
+        def of_one(value):
+            return function(*operands[:moved], value, *operands[moved + 1 :])
+
+        with torch.enable_grad():
+            return torch.func.jvp(of_one, (operands[moved],), (torch.ones_like(operands[moved]),))[1]
+
+    return on.forward(along, *operands)
+
+
+def with_inf(operands, position):
+    operands = [operand.clone() for operand in operands]
+    operands[position].view(-1)[0] = torch.inf
+    return operands
+
+
+PARTNERS = {0: 2, 1: 3, 2: 0, 3: 1}  # mhc_post multiplies x by h_post, and residual by h_res
+
+
+@pytest.mark.parametrize("moved", PARTNERS)
+def test_posts_tangent_ignores_an_inf_that_it_does_not_depend_on(on, moved):
+    def post(*operands):
+        return hmops.mhc_post(*operands, 4)
+
+    operands = spoilt = post_operands(on.draw(), 2)
+    for position in set(PARTNERS) - {PARTNERS[moved]}:
+        spoilt = with_inf(spoilt, position)
+    assert_values(tangent(on, post, spoilt, moved), tangent(on, post, operands, moved), 0)
+
+
+@pytest.mark.parametrize("moved", PARTNERS)
+def test_an_inf_cotangent_of_post_reaches_only_the_gradient_that_moves(on, moved):
+    def gradients(*operands):
+        return torch.func.vjp(lambda *inputs: hmops.mhc_post(*inputs, 4), *operands[:4])[1](operands[4])
+
+    operands = post_operands(on.draw(), 2)
+    for position, found in enumerate(tangent(on, gradients, with_inf((*operands, operands[1]), 4), moved)):
+        assert bool(found.any()) == (position == PARTNERS[moved])
+
+
+@pytest.mark.parametrize("position", [1, 2], ids=["phi", "alpha"])
+def test_a_gate_that_an_inf_saturates_has_a_finite_tangent_along_beta(on, position):
+    operands = with_inf(projection_operands(on.draw(), 2), position)
+    assert tangent(on, head, operands, 3).isfinite().all()

@@ -83,17 +83,40 @@ def _post_vjp_flops(residual: Spec, num_stream: int, wanted: Any) -> int:
     return _post_flops(residual, num_stream) * (bool(wanted.d_residual) + bool(wanted.d_h_res))
 
 
-def _post_jvp(bind: Callable[..., Tensor], num_stream: int, **call: Any) -> Tensor:
+def _post_jvp(
+    bind: Callable[..., Tensor],
+    d_x: Tensor | None,
+    d_residual: Tensor | None,
+    d_h_post: Tensor | None,
+    d_h_res: Tensor | None,
+    x: Tensor,
+    residual: Tensor,
+    h_post: Tensor,
+    h_res: Tensor,
+    num_stream: int,
+) -> Tensor | None:
     """It is linear in the streams, and in the weights that mix them."""
-    terms = ("d_x", "d_residual", "h_post", "h_res"), ("x", "residual", "d_h_post", "d_h_res")
-    return total(bind(post_op, *map(call.__getitem__, names), num_stream) for names in terms)
+    terms = tangents.post_jvp_terms((x, residual, h_post, h_res), (d_x, d_residual, d_h_post, d_h_res))
+    return total(bind(post_op, *operands, num_stream) for operands in terms) if terms else None
 
 
-def _post_hvp(vjp: Callable[..., Any], t_d_y: Tensor | None, **call: Any) -> Any:
-    curved = vjp(**{name: call[f"t_{name}"] for name in ("x", "residual", "h_post", "h_res")})
-    if t_d_y is None:
-        return curved
-    return [None if term is None else term + other for term, other in zip(curved, vjp(d_y=t_d_y), strict=True)]
+def _post_hvp(
+    vjp: Callable[..., Any],
+    t_d_y: Tensor | None,
+    t_x: Tensor | None,
+    t_residual: Tensor | None,
+    t_h_post: Tensor | None,
+    t_h_res: Tensor | None,
+) -> list[Tensor | None]:
+    """Each gradient is linear in d_y and in one other input: x's in h_post, residual's in h_res, and the reverse."""
+    moved = {"h_post": t_h_post, "h_res": t_h_res, "x": t_x, "residual": t_residual}
+    given = {name: tangent for name, tangent in moved.items() if tangent is not None}
+    through_inputs = vjp(**given) if given else [None] * 4
+    through_d_y = [None] * 4 if t_d_y is None else vjp(d_y=t_d_y)
+    return [
+        second if first is None or name not in given else first if second is None else first + second
+        for name, first, second in zip(moved, through_inputs, through_d_y, strict=True)
+    ]
 
 
 _PROJECTION: dict[str, Any] = {
