@@ -60,7 +60,8 @@ def grouped_matmul_outer(x: Tensor, weight: Tensor, group_list: Tensor, group_li
 def grouped_matmul_accumulate_(
     main_grad: Tensor, x: Tensor, weight: Tensor, group_list: Tensor, group_list_type: int
 ) -> None:
-    """Group type 2, added into `main_grad`."""
+    """Group type 2, added into `main_grad`. A bfloat16 one is rounded once, after the sum."""
+    dtype = wide_dtype(main_grad.dtype)
     for group, part in _groups(group_list, group_list_type, len(weight)):
-        left, right = x[:, part].to(main_grad.dtype), weight[part].to(main_grad.dtype)
-        stage("Contract", add_long_matmul_(main_grad[group], left, right))
+        total = add_long_matmul_(main_grad[group].to(dtype), x[:, part].to(dtype), weight[part].to(dtype))
+        main_grad[group].copy_(stage("Contract", total))

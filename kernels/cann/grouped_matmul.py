@@ -56,7 +56,7 @@ def _outer(x: Tensor, weight: Tensor, group_list: Tensor, group_list_type: int) 
 
 def _accumulate(main_grad: Tensor, x: Tensor, weight: Tensor, group_list: Tensor, group_list_type: int) -> None:
     ends = upload(group_ends(group_list, group_list_type, len(weight)), x.device)
-    total = dense(main_grad)
+    total = dense(main_grad, torch.float32)  # the only dtype that the vendor adds into
     # By position: the schema file and the binary name the first argument differently.
     _ADD(total.flatten(0, 1), dense(x.mT), dense(weight), ends)
     if total is not main_grad:

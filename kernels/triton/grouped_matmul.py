@@ -34,9 +34,9 @@ def grouped_matmul_accumulate_(
     elif not overlaps and main_grad.stride(1) == 1:
         outer(main_grad.mT, weight.mT, x.mT, True)
     else:  # no training framework lays a gradient out so; torch adds to it, or says why it cannot
-        d_weight = torch.empty_like(main_grad, memory_format=torch.contiguous_format)
+        d_weight = main_grad.new_empty(main_grad.shape, dtype=torch.float32)
         outer(d_weight, x, weight, False)
-        main_grad.add_(d_weight)
+        main_grad.copy_(d_weight.add_(main_grad))
 
 
 KERNELS = {

@@ -60,6 +60,20 @@ def test_the_sum_is_not_rounded_to_the_operands_dtype(on, dtype):
     assert weight.main_grad.item() == 4097 + 2.0**-11
 
 
+@pytest.mark.parametrize("layout", ["dense", "transposed", "strided"])
+def test_a_bfloat16_buffer_is_rounded_once(on, dtype, layout):
+    """256 + 1 + 2⁻⁸ is nearer to 258. Rounded first, the gradient would be 1, and the tie would go to 256."""
+    x, weight = on.place((torch.ones(2, 40, dtype=dtype), torch.ones(2, 40, 70, dtype=dtype, requires_grad=True)))
+    bucket = on.place(torch.full((2, 70, 80) if layout == "transposed" else (2, 40, 140), 256.0, dtype=torch.bfloat16))
+    views = {"dense": lambda: bucket[..., :70], "transposed": lambda: bucket[..., :40].mT}
+    weight.main_grad = views.get(layout, lambda: bucket[..., ::2])()
+    with on.forced():
+        y = hmops.grouped_matmul(x, weight, None, [0, 2], gemm_fusion=True)
+        y.backward(y.new_tensor([[1.0], [2.0**-8]]).expand_as(y))
+    assert weight.main_grad.cpu().flatten(1).unique(dim=1).tolist() == [[256], [258]]
+    assert (bucket.cpu() != 256).sum() == 40 * 70
+
+
 def test_a_weight_used_twice_adds_both(on):
     layer = Layer(on).bind()
     with on.forced():

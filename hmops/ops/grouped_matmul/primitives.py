@@ -42,9 +42,14 @@ def _outer_shapes(x: Spec, weight: Spec, group_list: Spec, group_list_type: int)
     return Spec((group_list.shape[0], x.shape[0], weight.shape[1]), x.dtype)
 
 
+def main_grad_dtypes(operands: torch.dtype) -> tuple[torch.dtype, ...]:
+    """Megatron's buffers are float32, or bfloat16 under `--grad-reduce-in-bf16`."""
+    return (torch.float32, torch.float64) if operands == torch.float64 else (torch.float32, torch.bfloat16)
+
+
 def _check_accumulate(main_grad: Spec, x: Spec, weight: Spec, group_list: Spec, group_list_type: int) -> None:
     check_shape("main_grad", main_grad, *_outer_shapes(x, weight, group_list, group_list_type).shape)
-    check_dtype("main_grad", main_grad, torch.float32, wide_dtype(x.dtype))
+    check_dtype("main_grad", main_grad, *main_grad_dtypes(x.dtype))
 
 
 def _check_matmul_groups(x: Tensor, group_list: Tensor, group_list_type: int) -> None:

@@ -157,7 +157,7 @@ def grouped_outer(
                         grown = total + run
                         total, lost = grown, tl.where(tl.abs(grown) < INFINITY, run - (grown - total), 0.0)
                 if ACCUMULATE:
-                    total += load_tile(target, y_stride, row, rows, column, columns, ROWS, COLUMNS)
+                    total += load_wide(target, y_stride, row, rows, column, columns, ROWS, COLUMNS)
                 store_tile(target, y_stride, row, rows, column, columns, total)
             start = end
     # A walk of its own, as in `grouped_rows`.

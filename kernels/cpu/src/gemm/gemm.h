@@ -9,7 +9,7 @@ namespace hmops {
 struct Product {
   Matrix a, b, c;
   Matrix bias = {};          // one row, or none
-  bool accumulates = false;  // needs a float32 c and no bias
+  bool accumulates = false;  // needs no bias
 };
 
 // Runs the products on every thread. Their bits do not depend on the number of threads.

@@ -149,7 +149,7 @@ Rows<float> Worker::first_start(const Product& product, const Matrix& target, In
                                 Rows<float> sums) {
   if (product.bias) return {bias_ + column, 0};
   if (!product.accumulates) return {};
-  if (is_direct) return rows_of<float>(target);
+  if (is_direct && target.dtype == DType::Float32) return rows_of<float>(target);
   pack(target, sums, sums.step);
   return sums;
 }
