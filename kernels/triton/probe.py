@@ -8,6 +8,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 import triton
 import triton.language as tl
+from hmops.kernels.graph_capture import refuse_trial_under_capture
 from hmops.kernels.interface import Unusable
 from hmops.kernels.triton.launch import launch
 from hmops.kernels.triton.loading import is_out_of_memory, summary
@@ -25,6 +26,7 @@ def count_up(target, rounds, WIDTH: tl.constexpr):
 
 @functools.cache
 def launch_failure(device: torch.device) -> str | None:
+    refuse_trial_under_capture("triton", device)
     with _disable_current_modes():  # `explain` may ask from among fake tensors
         target = torch.zeros(_WIDTH, dtype=torch.float32, device=device)
         try:

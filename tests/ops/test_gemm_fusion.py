@@ -156,6 +156,33 @@ def test_reentrant_checkpoints_overwrite_once(parameter, compiled):
         assert sums(parameter) == [6, 12]
 
 
+def nested(use, depth):
+    return use if depth == 0 else lambda x: checkpoint(nested(use, depth - 1), x, use_reentrant=True)
+
+
+@pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("depths", [(2, 2), (0, 3, 1), (3, 0, 2)])
+def test_nested_reentrant_checkpoints_overwrite_once(parameter, depths, compiled):
+    parameter.overwrite_main_grad = True
+    use, x = maybe_compiled(lambda x: fused(x, parameter), compiled), torch.ones(6, 3, requires_grad=True)
+    for _ in range(2):
+        sum(nested(use, depth)(x) for depth in depths).sum().backward()
+        assert sums(parameter) == [2 * len(depths), 4 * len(depths)]
+
+
+def test_a_backward_that_raised_does_not_stop_the_next_ones_from_overwriting(parameter):
+    parameter.overwrite_main_grad = True
+    use, x = nested(lambda x: fused(x, parameter), 1), torch.ones(6, 3, requires_grad=True)
+    hook = x.register_hook(lambda _: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        use(2 * x).sum().backward()
+    hook.remove()
+    for _ in range(2):
+        use(x).sum().backward()
+        assert sums(parameter) == [2, 4]
+
+
 def test_asking_for_the_weight_alone_computes_no_dx(parameter):
     y = fused(torch.ones(6, 3, requires_grad=True), parameter)
     with observe((calls := []).append):

@@ -18,6 +18,7 @@ from hmops.core.dispatch.storage import check_storage
 from hmops.core.primitive import Primitive, unwrap, zeros_like_spec
 from hmops.core.signature import Rule
 from hmops.core.torch_glue.torch_internals import autocast_disabled, is_profiling
+from hmops.kernels.graph_capture import GraphCaptureError, is_capturing
 from hmops.kernels.interface import Kernel, Unusable
 
 _CHECK_DEVICE_VALUES = os.environ.get("HMOPS_CHECK_VALUES", "0") not in ("", "0")
@@ -45,6 +46,22 @@ def _fill_with_zeros(out: Any, **_: Any) -> None:
     for tensor in out:
         if tensor is not None:
             tensor.zero_()
+
+
+def why_not_capturable(primitive: Primitive, specs: dict[str, Any], kernel: Kernel) -> str | None:
+    """A replay repeats a call's launches and nothing else, so no list may pass through the host."""
+    lists = sorted(name for name in primitive.host_inputs if specs[name] is not None)
+    if not lists or specs[primitive.anchor].device.type == "cpu":
+        return None
+    if on_host := [name for name in lists if specs[name].device.type == "cpu"]:
+        return f"{on_host[0]} is on the host, so replays would keep this step's values. Give it on the device"
+    if kernel is primitive.kernels[REFERENCE][0]:
+        return f"it runs on the reference, which may read {lists[0]} on the host. hmops.explain tells why"
+    if kernel.reads_lists:
+        return f"its kernel reads {lists[0]} on the host. Choose another with hmops.backend"
+    if _CHECK_DEVICE_VALUES and primitive.check_values:
+        return f"HMOPS_CHECK_VALUES reads {lists[0]} on the host"
+    return None
 
 
 class Plan:
@@ -92,12 +109,15 @@ class Plan:
         )
         self.outputs = outputs
         device = specs[primitive.anchor].device
+        self.device, self.not_capturable = device, why_not_capturable(primitive, specs, kernel)
         self.allocators = [spec and _allocator((*self.batch, *spec.shape), spec.dtype, device) for spec in outputs]
         on_host = all(specs[name] is None or specs[name].device.type == "cpu" for name in primitive.host_inputs)
         checks = primitive.check_values and (on_host or _CHECK_DEVICE_VALUES)
         self.check = primitive.rule(primitive.check_values) if checks else None
 
     def run(self, args: Sequence[Any]) -> Sequence[Tensor | None]:
+        if self.not_capturable and is_capturing(self.device):
+            raise GraphCaptureError(f"{self.primitive.name} cannot be captured in a graph: {self.not_capturable}.")
         if not self.batch and not self.fills_out:
             return self._own(self._run_sample(args, ()), args)
         outputs = [allocate and allocate() for allocate in self.allocators]

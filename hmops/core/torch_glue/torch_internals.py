@@ -25,6 +25,7 @@ try:
     from torch._functorch.utils import enable_single_level_autograd_function as single_level_functions_allowed
     from torch._guards import TracingContext
     from torch._ops import OpOverload
+    from torch._subclasses.functional_tensor import FunctionalTensorMode
     from torch.autograd.forward_ad import _set_fwd_grad_enabled as set_forward_ad_enabled
     from torch.autograd.function import _SingleLevelFunction as SingleLevelFunction
     from torch.utils._python_dispatch import TorchDispatchMode
@@ -36,6 +37,7 @@ try:
     without_vmap = partial(
         torch._C._ExcludeDispatchKeyGuard, torch._C.DispatchKeySet(torch._C.DispatchKey.FuncTorchBatched)
     )
+    after_this_backward = torch.autograd.Variable._execution_engine.queue_callback
     is_profiling = torch._C._autograd._profiler_enabled
 except (ImportError, AttributeError) as error:
     raise ImportError(
@@ -44,11 +46,13 @@ except (ImportError, AttributeError) as error:
     ) from error
 
 __all__ = [
+    "FunctionalTensorMode",
     "OpOverload",
     "SingleLevelFunction",
     "TorchDispatchMode",
     "add_batch_dim",
     "after_autograd_keyset",
+    "after_this_backward",
     "any_requires_grad",
     "assert_at_run_time",
     "autocast_disabled",
@@ -65,10 +69,12 @@ __all__ = [
     "is_plain_eager",
     "is_profiling",
     "register_pytree_node",
+    "schema_of",
     "set_forward_ad_enabled",
     "set_forward_ad_mode",
     "set_grad_mode",
     "single_level_functions_allowed",
+    "traced_value",
     "tree_leaves",
     "tree_map_only",
     "under_torch_func",
@@ -91,6 +97,17 @@ def is_plain_eager(keyset: Any) -> bool:
 
 def view_root(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if tensor._base is None else tensor._base
+
+
+def schema_of(op: OpOverload) -> str:
+    return str(op._schema)
+
+
+def traced_value(value: Any) -> Any:
+    """What a symbolic number is in the call being traced, with no guard on it. One that depends on data counts as 1."""
+    if not isinstance(value, (torch.SymInt, torch.SymFloat)):
+        return value
+    return 1 if value.node.hint is None else value.node.hint
 
 
 def is_exporting() -> bool:

@@ -1,4 +1,4 @@
-"""Megatron's `gemm_fusion`: backward adds the weight's gradient straight into a float32 `main_grad` buffer.
+"""Megatron's `gemm_fusion`: backward adds the weight's gradient straight into a `main_grad` buffer.
 
 This is the one impure path, so it is an autograd.Function of its own around an op that declares its mutation.
 """
@@ -10,15 +10,15 @@ from torch import Tensor
 
 from hmops.core.checks import check_dtype, check_tensor, is_dtensor, is_dual
 from hmops.core.dispatch import backends
-from hmops.core.torch_glue.torch_internals import (
-    current_backward,
-    is_exporting,
-    under_torch_func,
-    view_root,
-    will_backward_reach,
+from hmops.core.torch_glue.torch_internals import is_exporting, under_torch_func, view_root, will_backward_reach
+from hmops.ops.grouped_matmul.overwriting import (
+    address_of,
+    clear_once,
+    clear_once_in_a_graph,
+    note_forward,
+    refuse_capture,
 )
-from hmops.ops.grouped_matmul.overwriting import address_of, clear_once, clear_once_in_a_graph
-from hmops.ops.grouped_matmul.primitives import accumulate_op, matmul_op, matmul_vjp
+from hmops.ops.grouped_matmul.primitives import accumulate_op, main_grad_dtypes, matmul_op, matmul_vjp
 
 
 def fused_grouped_matmul(operands: tuple[Any, ...], weight: Tensor, owner: Tensor) -> Tensor:
@@ -33,7 +33,11 @@ def fused_grouped_matmul(operands: tuple[Any, ...], weight: Tensor, owner: Tenso
                 "torch.export cannot express. Pass gemm_fusion=False."
             )
         return matmul_op(*operands)
-    if not (torch.is_grad_enabled() and (weight.requires_grad or owner.requires_grad)) or weight.ndim != 3:
+    if not compiling:
+        note_forward(id(owner))
+    # A reentrant checkpoint's first pass has no gradients, but overwriting must see it.
+    has_work = torch.is_grad_enabled() or (compiling and _overwrites(owner))
+    if not (has_work and (weight.requires_grad or owner.requires_grad)) or weight.ndim != 3:
         return matmul_op(*operands)
     # A graph would need the buffer now, and to overwrite it, its address.
     if compiling and (_allocates_late(owner) or (_overwrites(owner) and is_dtensor(owner))):
@@ -47,7 +51,8 @@ def fused_grouped_matmul(operands: tuple[Any, ...], weight: Tensor, owner: Tenso
     main_grad = _main_grad_of(owner)
     if main_grad is None:
         return matmul_op(*operands)
-    owner.grad_added_to_main_grad = True  # type: ignore[attr-defined]
+    if torch.is_grad_enabled():
+        owner.grad_added_to_main_grad = True  # type: ignore[attr-defined]
     *floats, group_list, group_list_type = operands
     address, group_list = address_of(main_grad, group_list) if _overwrites(owner) else (None, group_list)
     return _AddsIntoMainGrad.apply(*floats, group_list, group_list_type, None, main_grad, address, *options)
@@ -60,6 +65,7 @@ def _allocates_late(owner: Tensor) -> bool:
 
 def _main_grad_of(owner: Any) -> Tensor | None:
     if _allocates_late(owner):
+        refuse_capture(owner, "get_main_grad")
         owner.main_grad = owner.get_main_grad()
     return getattr(owner, "main_grad", None)
 
@@ -88,7 +94,7 @@ def _as_groups(main_grad: Tensor, weight: Tensor, orientation: str | None) -> Te
             "grouped_matmul: weight's layout in original_weight is unknown, expected it to be original_weight "
             "itself, or a reshaped or transposed view of all of it"
         )
-    check_dtype("grouped_matmul: main_grad", main_grad, torch.float32, torch.promote_types(weight.dtype, torch.float32))
+    check_dtype("grouped_matmul: main_grad", main_grad, *main_grad_dtypes(weight.dtype))
     shape = weight.mT.shape if orientation == "transposed" else weight.shape
     if main_grad.shape == shape:
         return main_grad
@@ -119,7 +125,6 @@ class _AddsIntoMainGrad(torch.autograd.Function):
         ctx.save_for_backward(x, weight, bias, group_list, address)
         # Not saved: other layers add into the same bucket before backward, which would trip the version check.
         ctx.owner, ctx.main_grad = owner, main_grad
-        ctx.around_forward = None if owner is None else current_backward()
         ctx.options = group_list_type, orientation, backend
         return matmul_op(x, weight, bias, group_list, group_list_type)
 
@@ -149,7 +154,7 @@ class _AddsIntoMainGrad(torch.autograd.Function):
             if address is not None:
                 clear_once_in_a_graph(target, address)
             elif ctx.owner is not None and _overwrites(ctx.owner):
-                clear_once(target, ctx.owner, ctx.around_forward)
+                clear_once(target, ctx.owner)
             bind(accumulate_op, target, left.detach().mT, right.detach(), group_list, group_list_type)
             if ctx.owner is not None:
                 ctx.owner.grad_added_to_main_grad = True
