@@ -1,12 +1,41 @@
-"""LoadBalancer."""
+"""LoadBalancer: what it finds, what it counts, and how it moves the biases."""
+
+import copy
+import pickle
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from torch import nn
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from hmops.integrations.transformers import LoadBalancer
-from tests.integrations.tiny import batch
+from tests.integrations.tiny import VOCABULARY, batch
 from tests.integrations.zoo import padded, pair
+
+_SIZES = {"vocab_size": VOCABULARY, "hidden_size": 32, "intermediate_size": 16, "num_hidden_layers": 2, "head_dim": 16}
+_SIZES |= {"num_attention_heads": 2, "num_key_value_heads": 2, "initializer_range": 0.1}
+_SIZES |= {"pad_token_id": None, "bos_token_id": None, "eos_token_id": None, "experts_implementation": "eager"}
+_OTHER_LAYOUTS = {
+    "minimax_m2": {"num_local_experts": 8, "num_experts_per_tok": 2},  # the bias is in the MoE block
+    "ernie4_5_moe": {"moe_num_experts": 8, "moe_k": 2, "moe_intermediate_size": 16},  # a parameter, in a child
+}
+
+
+def stock_model(kind):
+    """The same weights each time."""
+    if kind not in _OTHER_LAYOUTS:
+        return pair(kind)[0]
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **_SIZES | _OTHER_LAYOUTS[kind]))
+        for name, weight in model.named_parameters():
+            if name.endswith("gate.weight"):
+                nn.init.normal_(weight, std=0.1)
+    return model
 
 
 def routers(model):
@@ -14,14 +43,15 @@ def routers(model):
 
 
 def biases(model):
-    return torch.stack([router.e_score_correction_bias for router in routers(model)])
+    return torch.stack([router.e_score_correction_bias.flatten() for router in routers(model)])
 
 
 def stock_loads(stock, inputs):
     """[routers, experts], of the real tokens."""
     real, loads = inputs["attention_mask"].flatten() == 1, []
-    for router in routers(stock):
-        router.register_forward_hook(lambda _, __, out: loads.append(out[2][real].flatten().bincount(minlength=8)))
+    for name, gate in stock.named_modules():
+        if name.endswith("mlp.gate") and not hasattr(gate, "tid2eid"):
+            gate.register_forward_hook(lambda _, __, out: loads.append(out[2][real].flatten().bincount(minlength=8)))
     stock(**inputs)
     return torch.stack(loads).float()
 
@@ -37,6 +67,63 @@ def test_a_step_follows_the_load_of_real_tokens(kind):
     (stock, model), inputs = pair(kind), padded()
     balancer = LoadBalancer(model, rate=0.01)
     model(**inputs)
+    assert_steps_by(balancer, model, stock_loads(stock, inputs))
+
+
+@pytest.mark.parametrize("kind", _OTHER_LAYOUTS)
+def test_a_bias_that_is_not_in_the_gate(kind):
+    model, inputs = stock_model(kind), padded()
+    balancer = LoadBalancer(model)
+    model(**inputs)
+    assert_steps_by(balancer, model, stock_loads(stock_model(kind), inputs))
+
+
+@pytest.mark.parametrize("part", [lambda model: model.model.layers, lambda model: nn.ModuleDict({"policy": model})])
+def test_a_list_of_layers_or_a_wrapper(part):
+    (stock, model), inputs = pair("deepseek_v3"), padded(spans=[(0, 20)] * 2)
+    balancer = LoadBalancer(part(model))
+    model(**inputs)
+    assert_steps_by(balancer, model, stock_loads(stock, inputs))
+
+
+def test_a_bare_block_counts_once_under_a_checkpoint():
+    block = pair("deepseek_v3")[1].model.layers[1].mlp
+    hidden_states = torch.randn(2, 9, 32, requires_grad=True)
+    loads = block.gate(hidden_states)[2].flatten().bincount(minlength=8)[None].float()
+    balancer = LoadBalancer(block)
+    block(hidden_states[:1])
+    checkpoint(block, hidden_states[1:], use_reentrant=False).sum().backward()
+    assert_steps_by(balancer, block, loads)
+
+
+def test_calls_without_gradients_do_not_count_beside_calls_with():
+    (stock, model), inputs = pair("deepseek_v3"), padded()
+    balancer = LoadBalancer(model)
+    with torch.inference_mode():
+        model.generate(batch()["input_ids"], max_new_tokens=2)
+    model(**inputs)
+    assert_steps_by(balancer, model, stock_loads(stock, inputs))
+
+
+def test_each_thread_counts_with_its_own_mask():
+    (stock, model), inputs = pair("deepseek_v3"), padded()
+    balancer, all_have_begun = LoadBalancer(model), threading.Barrier(4, timeout=60)
+
+    def wait(*_):
+        all_have_begun.wait()
+
+    model.model.embed_tokens.register_forward_hook(wait)
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda row: model(**{name: rows[row, None] for name, rows in inputs.items()}), range(4)))
+    assert_steps_by(balancer, model, stock_loads(stock, inputs))
+
+
+def test_compiled_in_one_graph_with_checkpoints():
+    (stock, model), inputs = pair("glm4_moe"), padded()
+    balancer = LoadBalancer(model)
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    model.compile(fullgraph=True, backend="aot_eager")
+    model(**inputs, use_cache=False).loss.backward()
     assert_steps_by(balancer, model, stock_loads(stock, inputs))
 
 
@@ -74,6 +161,26 @@ def test_a_skewed_router_is_balanced_again(dtype):
             imbalances.append(balancer.step())
     assert imbalances[0] > 2.5
     assert imbalances[-1] < 0.3
+
+
+def test_a_cast_rounds_nothing_that_is_saved_or_loaded():
+    model, resumed = stock_model("deepseek_v3"), stock_model("deepseek_v3")
+    balancer, _ = LoadBalancer(model), LoadBalancer(resumed)
+    model(**batch())
+    balancer.step()
+    learned = biases(model)
+    resumed.bfloat16().load_state_dict(model.bfloat16().state_dict())
+    assert torch.equal(biases(resumed), learned)
+
+
+def test_copies_count_apart_and_removal_leaves_a_stock_model():
+    model = stock_model("deepseek_v3")
+    balancer = LoadBalancer(model)
+    for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        twin(**batch())
+    assert balancer.step() == 0
+    balancer.remove()
+    assert b"hmops" not in pickle.dumps(model)
 
 
 def test_refusals():
