@@ -33,7 +33,7 @@ def scan_by_reductions(values: Tensor, adds: bool) -> Tensor:
     return triangle.sum(-1) if adds or count == 0 else triangle.amax(-1)
 
 
-def _groups(group_list: Tensor, group_list_type: int, total: int) -> Iterator[tuple[int, slice]]:
+def each_group(group_list: Tensor, group_list_type: int, total: int) -> Iterator[tuple[int, slice]]:
     ends = stage("GroupEnds", group_ends(group_list, group_list_type, total)).tolist()
     for group, rows in enumerate(map(slice, [0, *ends], ends)):
         with piece_from(rows.start):
@@ -44,7 +44,7 @@ def grouped_matmul(x: Tensor, weight: Tensor, bias: Tensor | None, group_list: T
     """Group type 0: y[rows of g] = x[rows of g] · weight[g] + bias[g]."""
     x = wide(x)
     y = x.new_zeros(len(x), weight.shape[-1])
-    for group, rows in _groups(group_list, group_list_type, len(x)):
+    for group, rows in each_group(group_list, group_list_type, len(x)):
         product = stage("Matmul", x[rows] @ wide(weight[group]))
         y[rows] = stage("AddBias", product + (0 if bias is None else wide(bias[group])))
     return y
@@ -62,6 +62,6 @@ def grouped_matmul_accumulate_(
 ) -> None:
     """Group type 2, added into `main_grad`. A bfloat16 one is rounded once, after the sum."""
     dtype = wide_dtype(main_grad.dtype)
-    for group, part in _groups(group_list, group_list_type, len(weight)):
+    for group, part in each_group(group_list, group_list_type, len(weight)):
         total = add_long_matmul_(main_grad[group].to(dtype), x[:, part].to(dtype), weight[part].to(dtype))
         main_grad[group].copy_(stage("Contract", total))

@@ -5,13 +5,15 @@ from torch import Tensor
 
 from hmops.core.checks import check_tensor, reported_as
 from hmops.ops.grouped_matmul.main_grad import fused_grouped_matmul
+from hmops.ops.grouped_matmul.packed_primitives import packed_op
+from hmops.ops.grouped_matmul.packed_weight import PackedWeight
 from hmops.ops.grouped_matmul.primitives import matmul_op, outer_op
 from hmops.ops.index_lists import IndexList, as_index_tensor
 
 
 def grouped_matmul(
     x: Tensor,
-    weight: Tensor,
+    weight: Tensor | PackedWeight,
     bias: Tensor | None = None,
     group_list: IndexList | None = None,
     group_type: int = 0,
@@ -25,15 +27,22 @@ def grouped_matmul(
     `group_type` 2: x [M, K], weight [K, N] give [G, M, N], where slice g contracts group g's part of K.
     `group_list` [G] holds running ends (`group_list_type` 0) or sizes (1).
     With `gemm_fusion`, backward adds the weight's gradient into `original_weight.main_grad`, if there is one.
+    With `group_type` 0, `weight` may be a `PackedWeight`, which is frozen.
     """
     check_tensor("grouped_matmul", "x", x)
-    check_tensor("grouped_matmul", "weight", weight)
     if group_list is None:
         raise ValueError("grouped_matmul: group_list is None, expected each group's running end or size")
     if group_type not in (0, 2):
         raise ValueError(f"grouped_matmul: group_type is {group_type!r}, expected 0 or 2")
     groups = as_index_tensor("grouped_matmul", "group_list", group_list)
-    left, right, bias = _autocast(x, weight, bias)
+    left, bias = _autocast(x), _autocast_bias(bias)
+    if isinstance(weight, PackedWeight):
+        if group_type != 0 or gemm_fusion:
+            raise ValueError("grouped_matmul: weight is a PackedWeight, expected group_type 0 and no gemm_fusion")
+        with reported_as("grouped_matmul"):
+            return packed_op(left, *weight.bits(), bias, groups, group_list_type)
+    check_tensor("grouped_matmul", "weight", weight)
+    right = _autocast(weight)
     if group_type == 2:
         if bias is not None or gemm_fusion:
             raise ValueError("grouped_matmul: group_type is 2, expected 0 with a bias or gemm_fusion")
@@ -45,12 +54,14 @@ def grouped_matmul(
     return matmul_op(left, right, bias, groups, group_list_type)
 
 
-def _autocast(x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None]:
-    device = x.device.type
+def _autocast(operand: Tensor) -> Tensor:
+    device = operand.device.type
     if device == "meta" or not torch.is_autocast_enabled(device):
-        return x, weight, bias
-    dtype = torch.get_autocast_dtype(device)
-    x, weight = (t.to(dtype) if t.is_floating_point() and t.dtype != torch.float64 else t for t in (x, weight))
-    if isinstance(bias, Tensor) and bias.dtype in (torch.float16, torch.bfloat16):
-        bias = bias.to(dtype)
-    return x, weight, bias
+        return operand
+    is_cast = operand.is_floating_point() and operand.dtype != torch.float64
+    return operand.to(torch.get_autocast_dtype(device)) if is_cast else operand
+
+
+def _autocast_bias(bias: Tensor | None) -> Tensor | None:
+    """A float32 bias serves every dtype as it is."""
+    return _autocast(bias) if isinstance(bias, Tensor) and bias.dtype in (torch.float16, torch.bfloat16) else bias
