@@ -51,7 +51,7 @@ set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(source_dir ${PROJECT_SOURCE_DIR}/kernels/cpu/src)
-file(GLOB kernel_sources CONFIGURE_DEPENDS ${source_dir}/*/*.cpp)
+file(GLOB_RECURSE kernel_sources CONFIGURE_DEPENDS ${source_dir}/*.cpp)
 list(FILTER kernel_sources EXCLUDE REGEX "/runtime/(module|probe)\\.cpp$")
 include_directories(${source_dir})
 # Only an explicit fma() fuses, so a formula gives the same bits wherever it is inlined and ties stay ties.

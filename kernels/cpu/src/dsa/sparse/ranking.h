@@ -3,12 +3,14 @@
 
 #include "gate/top_k.h"
 
-namespace hmops::sparse {
+namespace hmops::dsa::sparse {
 
 // Bisection leaves little more than the wanted number of candidates, which a radix sort then orders. Neither has a
 // branch to mispredict.
 class Ranking {
  public:
+  static constexpr Index kFloatsOfScore = 5;  // its buffers, in units of four bytes
+
   explicit Ranking(Index most) : orders_(most + kLanes), items_(most + 1), spare_(most) {}
 
   // Fills `wanted` places, with −1 where the `count` scores run out. No score may be −0.
@@ -63,4 +65,4 @@ class Ranking {
   Buffer<uint64_t> items_, spare_;
 };
 
-}  // namespace hmops::sparse
+}  // namespace hmops::dsa::sparse

@@ -1,10 +1,10 @@
 // The attention's logits and the indexer's scores, a patch at a time. Each object is one thread's.
 #pragma once
 
-#include "dsa/blocks.h"
+#include "dsa/dense/blocks.h"
 #include "gemm/row_products.h"
 
-namespace hmops::dsa {
+namespace hmops::dsa::dense {
 
 // [batch, tokens, heads, width], continued along the width by the rope if there is one.
 struct Tokens {
@@ -195,4 +195,4 @@ class Indexer {
   alignas(64) float scores_[kTileKeys * kPanel];
 };
 
-}  // namespace hmops::dsa
+}  // namespace hmops::dsa::dense

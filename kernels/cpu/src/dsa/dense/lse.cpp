@@ -1,7 +1,7 @@
 // Each query's maximum and sum of exponentials, over the attention's logits or the indexer's scores.
-#include "dsa/scores.h"
+#include "dsa/dense/scores.h"
 
-namespace hmops::dsa {
+namespace hmops::dsa::dense {
 namespace {
 
 struct Running {
@@ -69,7 +69,8 @@ void dsa_dense_indexer_lse(const Tensor& index_query, const Tensor& index_key, c
                            const Tensor& query_ends, const Tensor& key_ends, const Output& maximum,
                            const Output& exp_sum) {
   const Tokens queries{index_query}, keys{index_key};
-  const Schedule schedule(index_query, index_key, query_ends, key_ends, queries.heads() * queries.width());
+  const Index depth = queries.heads() * queries.width();
+  const Schedule schedule(index_query, index_key, query_ends, key_ends, depth, depth);
   summarise(schedule, 1, 1, maximum, exp_sum, [&] { return Indexer(queries, keys, head_weights, schedule, false); });
 }
 HMOPS_EXPORT(dsa_dense_indexer_lse);
@@ -78,10 +79,11 @@ void dsa_dense_attention_lse(const Tensor& query, const Tensor& key, const Tenso
                              const Tensor& query_ends, const Tensor& key_ends, float scale, const Output& maximum,
                              const Output& exp_sum) {
   const Tokens queries{query, query_rope}, keys{key, key_rope};
-  const Schedule schedule(query, key, query_ends, key_ends, queries.heads() * queries.width());
+  const Index depth = queries.heads() * queries.width();
+  const Schedule schedule(query, key, query_ends, key_ends, depth, depth);
   summarise(schedule, queries.heads(), scale, maximum, exp_sum, [&] { return Attention(queries, keys, schedule); });
 }
 HMOPS_EXPORT(dsa_dense_attention_lse);
 
 }  // namespace
-}  // namespace hmops::dsa
+}  // namespace hmops::dsa::dense

@@ -1,7 +1,7 @@
 // The KL divergence from the attention to the indexer over each query's slots and, in the same pass, its gradients.
-#include "sparse/walk.h"
+#include "dsa/sparse/walk.h"
 
-namespace hmops::sparse {
+namespace hmops::dsa::sparse {
 namespace {
 
 HMOPS_INLINE Vec relu(Vec x) { return max(Vec{}, x); }  // in this order it keeps a NaN
@@ -21,6 +21,12 @@ class Divergence {
         weights_(Buffer<float>::zeros(index_heads + kLanes)),
         masses_(slots),
         scores_(slots) {}
+
+  // About its size.
+  static Index floats(const Bank& bank, Index heads, const Bank& index_bank, Index index_heads, Index slots) {
+    return Query::floats(bank, heads, 1) + Query::floats(index_bank, index_heads, 1) +
+           slots * (round_up(heads, kLanes) + 2);
+  }
 
   // The attention's mass on each slot. All are shifted by the largest term, so that their sum cannot underflow.
   void weigh_slots(const Visit& visit, const Tensor& softmax_max, const Tensor& softmax_sum, float scale) {
@@ -57,8 +63,8 @@ class Divergence {
     }
   }
 
-  // Σ p·(log p − log y). It replaces the scores by their gradient y − p.
-  float compare(Index count) {
+  // Σ p·(log p − log y). It replaces the scores by their gradient y − p. Both are times the token's weight.
+  float compare(Index count, float token_weight) {
     Vec peaks = splat(-kInfinity), masses = {}, weights = {}, terms = {};
     for_vectors(count, [&](Index slot, auto lanes) {
       peaks = max(padded(load(scores_ + slot, lanes), lanes, -kInfinity), peaks);
@@ -72,9 +78,9 @@ class Divergence {
     for_vectors(count, [&](Index slot, auto lanes) {
       const Vec p = load(masses_ + slot, lanes) / mass, shifted = load(scores_ + slot, lanes) - peak;
       terms += padded(p * ((p == 0 ? Vec{} : log(p)) - (shifted - log_total)), lanes, 0);
-      store(scores_ + slot, exp_of_negative(shifted) / total - p, lanes);
+      store(scores_ + slot, token_weight * (exp_of_negative(shifted) / total - p), lanes);
     });
-    return sum_lanes(terms);
+    return count > 0 ? token_weight * sum_lanes(terms) : 0;  // padding's weight may be NaN
   }
 
   // Replaces the dots by their gradient.
@@ -105,13 +111,16 @@ class Divergence {
 void dsa_kl_loss(const Tensor& index_query, const Tensor& index_key, const Tensor& merge_weight, const Tensor& query,
                  const Tensor& key, const Tensor& query_rope, const Tensor& key_rope, const Tensor& indices,
                  const Tensor& softmax_max, const Tensor& softmax_sum, const Tensor& query_ends, const Tensor& key_ends,
-                 float scale, Index ratio, const Output& kl, const Output& d_query, const Output& d_key,
-                 const Output& d_weights) {
+                 const Tensor& token_weights, float scale, Index ratio, const Output& kl, const Output& d_query,
+                 const Output& d_key, const Output& d_weights) {
   const Index heads = query.size[2], index_heads = index_query.size[2], width = index_query.size[3];
   const Slots slots(query, key, {}, indices, query_ends, key_ends, ratio, 0);
   const Bank bank(key, key_rope, {}, {&query, &key, &query_rope, &key_rope}, false);
   const Bank index_bank(index_key, {}, {}, {&index_query, &index_key}, bool(d_query));
-  Walk walk(slots, index_bank, index_heads, 1, bool(d_key), heads * bank.width + 3.0 * index_heads * width);
+  const Cost cost{heads * bank.width + 3.0 * index_heads * width,
+                  Divergence::floats(bank, heads, index_bank, index_heads, slots.most()),
+                  query.numel() + index_query.numel()};
+  Walk walk(slots, index_bank, index_heads, 1, bool(d_key), cost);
   std::vector<Divergence> divergences;
   for (int worker = 0; worker < walk.workers(); ++worker) {
     divergences.emplace_back(bank, heads, index_bank, index_heads, slots.most());
@@ -126,7 +135,9 @@ void dsa_kl_loss(const Tensor& index_query, const Tensor& index_key, const Tenso
     divergence.weigh_slots(visit, softmax_max, softmax_sum, scale);
     divergence.student.take(0, heads_of(index_query, batch, token), {});
     divergence.score_slots(visit, merge_weight);
-    terms[visit.query] = divergence.compare(visit.keys.count);
+    float token_weight = 1;
+    if (token_weights) widen(token_weights, token_weights.offset(batch, token), 1, 1, &token_weight);
+    terms[visit.query] = divergence.compare(visit.keys.count, token_weight);
     if (!d_query) return;
     divergence.through_relu(visit, d_weights.at<float>(batch, token));
     visit.factors[0] = {heads_of(index_query, batch, token), {}};
@@ -143,4 +154,4 @@ void dsa_kl_loss(const Tensor& index_query, const Tensor& index_key, const Tenso
 HMOPS_EXPORT(dsa_kl_loss);
 
 }  // namespace
-}  // namespace hmops::sparse
+}  // namespace hmops::dsa::sparse

@@ -3,9 +3,9 @@
 
 #include <thread>
 
-#include "dsa/scores.h"
+#include "dsa/dense/scores.h"
 
-namespace hmops::dsa {
+namespace hmops::dsa::dense {
 
 // Every block of a document adds into the same rows of the keys' gradient. They do so in the schedule's order, which
 // gives the same bits on every run without a copy of the gradient for each thread. A block waits only for one that was
@@ -44,6 +44,11 @@ class Gradients {
         d_keys_(schedule.most_keys * d_keys().step),
         spare_(kPanel * padded_width_),
         d_weights_(schedule.most_panels * heads_) {}
+
+  // About as many as this and its Indexer's dots take, for each query of a block.
+  static Index floats_of_query(const Tensor& index_query) {
+    return index_query.size[2] * (2 * round_up(index_query.size[3], kPanel) + kTileKeys);
+  }
 
   void take_queries(const Block& block) {
     for (Index panel = 0; panel < block.panels(); ++panel) {
@@ -153,4 +158,4 @@ class Gradients {
   bool tile_is_open_ = false;
 };
 
-}  // namespace hmops::dsa
+}  // namespace hmops::dsa::dense

@@ -5,10 +5,11 @@
 // outside the document is read, which keeps a NaN in padding or in another document out.
 #pragma once
 
+#include "dsa/documents.h"
+#include "dsa/scratch.h"
 #include "gemm/gemm.h"
-#include "groups.h"
 
-namespace hmops::dsa {
+namespace hmops::dsa::dense {
 
 constexpr Index kBlockQueries = 128;  // enough to pay for packing each tile of keys
 constexpr Index kTileKeys = 192;      // a panel's scores stay in the first cache, and the keys in the second
@@ -71,8 +72,10 @@ struct Schedule {
   Index most_panels = 0, most_keys = 0;  // of a block, and of a tile
   int workers;
 
-  // `query` and `key` are [batch, tokens, ...]. A query and a key take about `depth` multiplications.
-  Schedule(const Tensor& query, const Tensor& key, const Tensor& query_ends, const Tensor& key_ends, Index depth) {
+  // `query` and `key` are [batch, tokens, ...]. A query and a key take about `depth` multiplications, and a
+  // thread keeps `query_floats` for each query of its block.
+  Schedule(const Tensor& query, const Tensor& key, const Tensor& query_ends, const Tensor& key_ends, Index depth,
+           Index query_floats) {
     const std::vector<Block> documents = documents_of(query, key, query_ends, key_ends);
     double work = 0;
     Index panels = 0;
@@ -91,24 +94,22 @@ struct Schedule {
       }
       most_keys = std::max(most_keys, std::min(kTileKeys, document.keys()));
     }
+    const double query_numbers = double(query.size[0]) * query.size[1] * depth;
+    workers = workers_with_room(workers, double(most_panels) * kPanel * query_floats, query_numbers);
   }
 
  private:
   std::vector<Block> documents_of(const Tensor& query, const Tensor& key, const Tensor& query_ends,
                                   const Tensor& key_ends) {
-    const Index tokens = query.size[1], count = query_ends ? query_ends.size[1] : 1;
+    const Index tokens = query.size[1];
     std::vector<Block> documents;
     for (Index batch = 0; batch < query.size[0]; ++batch) {
-      Range queries{0, 0}, keys{0, 0};
-      for (Index i = 0; i < count; ++i) {
-        queries = next_range(queries.end, query_ends ? query_ends.integer(batch, i) : tokens, false, tokens);
-        keys = next_range(keys.end, key_ends ? key_ends.integer(batch, i) : key.size[1], false, key.size[1]);
-        const Index length = keys.end - keys.begin, seeing = std::min(queries.end - queries.begin, length);
+      for_documents(batch, {query_ends, tokens}, {key_ends, key.size[1]}, [&](const Document& document) {
+        const Index first = document.first_seeing(), seeing = document.queries.end - first;
         if (seeing > 0)
-          documents.push_back({batch, queries.end - seeing, seeing, keys.begin, length - seeing + 1, false});
-        blind.push_back({batch * tokens + queries.begin, batch * tokens + queries.end - seeing});
-      }
-      blind.push_back({batch * tokens + queries.end, (batch + 1) * tokens});
+          documents.push_back({batch, first, seeing, document.keys.begin, document.seen_by(first), false});
+        blind.push_back({batch * tokens + document.queries.begin, batch * tokens + first});
+      });
     }
     return documents;
   }
@@ -135,4 +136,4 @@ struct alignas(64) PerQuery {
   }
 };
 
-}  // namespace hmops::dsa
+}  // namespace hmops::dsa::dense

@@ -1,8 +1,8 @@
 // Pooling groups of tokens into entries. Under overlap, a member is the first half of a token of the group before, or
 // the second half of one of its own; so each half belongs to at most one entry.
-#include "groups.h"
+#include "dsa/documents.h"
 
-namespace hmops {
+namespace hmops::dsa {
 namespace {
 
 constexpr Index kRun = 64;  // entries whose terms of the bias's gradient are summed in float32
@@ -15,13 +15,13 @@ struct Group {
 std::vector<std::vector<Group>> groups_of(const Tensor& kv, const Tensor& ends, Index ratio, size_t room) {
   std::vector<std::vector<Group>> groups(kv.size[0]);
   for (Index batch = 0; batch < kv.size[0]; ++batch) {
-    Range tokens{0, 0};
-    for (Index document = 0; document < (ends ? ends.size[1] : 1); ++document) {
-      tokens = next_range(tokens.end, ends ? ends.integer(batch, document) : kv.size[1], false, kv.size[1]);
-      for (Index first = tokens.begin; first + ratio <= tokens.end && groups[batch].size() < room; first += ratio) {
-        groups[batch].push_back({first, first - tokens.begin});
+    const Ends tokens{ends, kv.size[1]};
+    for_documents(batch, tokens, tokens, [&](const Document& document) {
+      const auto [begin, end] = document.keys;
+      for (Index first = begin; first + ratio <= end && groups[batch].size() < room; first += ratio) {
+        groups[batch].push_back({first, first - begin});
       }
-    }
+    });
   }
   return groups;
 }
@@ -150,4 +150,4 @@ void dsa_compress_backward(const Tensor& d_pooled, const Tensor& kv, const Tenso
 HMOPS_EXPORT(dsa_compress_backward);
 
 }  // namespace
-}  // namespace hmops
+}  // namespace hmops::dsa

@@ -1,10 +1,11 @@
 // Each query's best entries. A block of queries meets the entries a panel at a time, with the entries across the vector
 // lanes, so that summing over heads needs no reduction. A lane outside the document is worked out, but never read.
-#include "sparse/ranking.h"
-#include "sparse/slots.h"
-#include "sparse/sums.h"
+#include "dsa/scratch.h"
+#include "dsa/sparse/ranking.h"
+#include "dsa/sparse/slots.h"
+#include "dsa/sparse/sums.h"
 
-namespace hmops::sparse {
+namespace hmops::dsa::sparse {
 namespace {
 
 constexpr Index kEntries = kWide * kLanes, kQueries = 16;  // of a panel, and of a block
@@ -68,7 +69,9 @@ void dsa_indexer(const Tensor& query, const Tensor& key, const Tensor& merge_wei
   const std::vector<Range> blocks = blocks_of(slots);
   const Index step = packed_step(panels.depth), scores_step = packed_step(slots.most() + 2 * kEntries);
   TaskQueue queue(blocks.size());
-  parallel(workers_for(blocks.size(), slots.total() * (heads * panels.depth / kLanes + 16)), [&](int) {
+  const int workers = workers_for(blocks.size(), slots.total() * (heads * panels.depth / kLanes + 16));
+  const double floats_each = kQueries * (heads * step + scores_step) + Ranking::kFloatsOfScore * slots.most();
+  parallel(workers_with_room(workers, floats_each, query.numel() + key.numel() + indices.numel()), [&](int) {
     const auto words = Buffer<float>::zeros((kQueries * heads + kSpareRows) * step);
     const Buffer<float> weights(kQueries * heads), scores(kQueries * scores_step);
     Ranking ranking(slots.most());
@@ -106,4 +109,4 @@ void dsa_indexer(const Tensor& query, const Tensor& key, const Tensor& merge_wei
 HMOPS_EXPORT(dsa_indexer);
 
 }  // namespace
-}  // namespace hmops::sparse
+}  // namespace hmops::dsa::sparse

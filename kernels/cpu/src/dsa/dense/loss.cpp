@@ -1,7 +1,7 @@
 // The KL divergence from the attention to the indexer and, in the same pass over the attention, its gradients.
-#include "dsa/gradients.h"
+#include "dsa/dense/gradients.h"
 
-namespace hmops::dsa {
+namespace hmops::dsa::dense {
 namespace {
 
 // p, the mean of the attention's heads, over a block and a tile.
@@ -94,7 +94,8 @@ void dsa_dense_indexer_kl_loss(const Tensor& index_query, const Tensor& index_ke
                                const Output& kl, const Output& d_query, const Output& d_key, const Output& d_weights) {
   const Tokens index_queries{index_query}, index_keys{index_key}, queries{query, query_rope}, keys{key, key_rope};
   const Index depth = queries.heads() * queries.width() + index_queries.heads() * index_queries.width();
-  const Schedule schedule(query, key, query_ends, key_ends, depth);
+  const Schedule schedule(query, key, query_ends, key_ends, depth,
+                          depth + (d_query ? Gradients::floats_of_query(index_query) : 0));
   if (d_query) {
     zero_blind_queries(schedule, d_query);
     zero_blind_queries(schedule, d_weights);
@@ -138,4 +139,4 @@ void dsa_dense_indexer_kl_loss(const Tensor& index_query, const Tensor& index_ke
 HMOPS_EXPORT(dsa_dense_indexer_kl_loss);
 
 }  // namespace
-}  // namespace hmops::dsa
+}  // namespace hmops::dsa::dense

@@ -2,9 +2,9 @@
 // entries and then its window's tokens.
 #pragma once
 
-#include "groups.h"
+#include "dsa/documents.h"
 
-namespace hmops::sparse {
+namespace hmops::dsa::sparse {
 
 // The entries and the window's tokens that a query sees, within its batch row.
 struct Span {
@@ -21,22 +21,20 @@ class Slots {
         entries_(entries ? entries.size[1] : 0),
         tokens_(window ? window.size[1] : 0),
         spans_(query.size[0] * length_) {
+    const Index key_tokens = !key_ends ? length_ : window ? tokens_ : kMostKeyTokens;
     for (Index batch = 0; batch < query.size[0]; ++batch) {
-      Range queries{0, 0}, keys{0, 0}, owned{0, 0};
-      for (Index document = 0; document < (query_ends ? query_ends.size[1] : 1); ++document) {
-        queries = next_range(queries.end, query_ends ? query_ends.integer(batch, document) : length_, false, length_);
-        keys = next_range(keys.end, key_ends ? key_ends.integer(batch, document) : length_, false,
-                          window ? tokens_ : kMostKeyTokens);
-        owned = next_range(owned.end, (keys.end - keys.begin) / ratio, true, entries_);
-        for (Index i = std::max(queries.begin, queries.end - (keys.end - keys.begin)); i < queries.end; ++i) {
-          const Index end = keys.end - (queries.end - 1 - i), seen = end - keys.begin;
+      Range owned{0, 0};
+      for_documents(batch, {query_ends, length_}, {key_ends, key_tokens}, [&](const Document& document) {
+        owned = next_range(owned.end, document.key_tokens() / ratio, true, entries_);
+        for (Index i = document.first_seeing(); i < document.queries.end; ++i) {
+          const Index seen = document.seen_by(i);
           const Index visible = std::min(seen / ratio, owned.end - owned.begin), recent = std::min(seen, window_size);
-          spans_[batch * length_ + i] = {owned.begin, visible, end - recent, recent};
+          spans_[batch * length_ + i] = {owned.begin, visible, document.keys.begin + seen - recent, recent};
           const Index count = (indices && visible ? indices.size[3] : visible) + recent;
           most_ = std::max(most_, count);
           total_ += count;
         }
-      }
+      });
     }
   }
 
@@ -72,4 +70,4 @@ class Slots {
   std::vector<Span> spans_;
 };
 
-}  // namespace hmops::sparse
+}  // namespace hmops::dsa::sparse

@@ -4,7 +4,7 @@
 #include "gemm/pairs.h"
 #include "gemm/tile.h"
 
-namespace hmops::sparse {
+namespace hmops::dsa::sparse {
 
 constexpr int kWide = kRegisters == 32 ? 4 : 2;  // the most vectors across a tile
 constexpr Index kSpareRows = 8;                  // a tile may reach this far past its last row
@@ -96,4 +96,4 @@ inline Matrix heads_of(const Tensor& tensor, Index batch, Index token) {
   return tensor ? matrix_of(tensor, 2, 3, tensor.offset(batch, token)) : Matrix{};
 }
 
-}  // namespace hmops::sparse
+}  // namespace hmops::dsa::sparse

@@ -4,9 +4,9 @@
 // What has a number for each slot and head is [slots, heads], with the heads across the vector lanes.
 #pragma once
 
-#include "sparse/sums.h"
+#include "dsa/sparse/sums.h"
 
-namespace hmops::sparse {
+namespace hmops::dsa::sparse {
 
 // A query's keys, as rows of a Bank.
 struct Keys {
@@ -42,6 +42,11 @@ class Query {
         columns_(sides * side_),
         packed_(Buffer<float>::zeros(bank.depth * columns_)) {}
 
+  // Its size, with that of a result [heads, width] of Bank::weigh.
+  static Index floats(const Bank& bank, Index heads, int sides) {
+    return bank.width * (sides * round_up(heads, kLanes) + heads + kSpareRows);
+  }
+
   // Each is [heads, width]. A side must always have a rope, or never.
   void take(int side, const Matrix& main, const Matrix& rope);
   // Into [slots, sides, heads in whole vectors], which kSpareRows follow.
@@ -54,4 +59,4 @@ class Query {
   int exponents_[2] = {kNoExponent, kNoExponent};
 };
 
-}  // namespace hmops::sparse
+}  // namespace hmops::dsa::sparse

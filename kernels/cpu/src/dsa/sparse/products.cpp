@@ -1,6 +1,6 @@
-#include "sparse/products.h"
+#include "dsa/sparse/products.h"
 
-namespace hmops::sparse {
+namespace hmops::dsa::sparse {
 namespace {
 
 constexpr Index kLine = 16;  // floats
@@ -117,4 +117,4 @@ void Query::dots(Keys keys, Rows<float> target) const {
   });
 }
 
-}  // namespace hmops::sparse
+}  // namespace hmops::dsa::sparse

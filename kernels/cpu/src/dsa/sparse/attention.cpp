@@ -1,7 +1,7 @@
 // Sparse attention, a query at a time. All of its logits are in the cache together, so backward needs nothing saved.
-#include "sparse/walk.h"
+#include "dsa/sparse/walk.h"
 
-namespace hmops::sparse {
+namespace hmops::dsa::sparse {
 namespace {
 
 // Of one vector of heads.
@@ -65,7 +65,7 @@ void dsa_sparse_attention(const Tensor& query, const Tensor& entries, const Tens
   const Slots slots(query, entries, window, indices, query_ends, key_ends, ratio, window_size);
   const Bank bank(entries, key_rope, window, {&query, &entries, &query_rope, &key_rope, &window}, true);
   const std::vector<float> sink = sinks_of(sinks, query);
-  Walk walk(slots, bank, heads, 1, false, 2.0 * heads * bank.width);
+  Walk walk(slots, bank, heads, 1, false, {2.0 * heads * bank.width, Query::floats(bank, heads, 1), query.numel()});
   std::vector<Scratch> scratches = Scratch::for_each_worker(walk, bank, heads, 1);
   walk.run([&](int worker, const Visit& visit) {
     Scratch& scratch = scratches[worker];
@@ -114,15 +114,16 @@ void dsa_sparse_attention_backward(const Tensor& d_output, const Tensor& query, 
                   wants_queries);
   const std::vector<float> sink = sinks_of(sinks, query);
   const Buffer<float> sink_terms(slots.queries() * heads);
-  Walk walk(slots, bank, heads, 2, wants_keys, 5.0 * heads * bank.width);
+  Walk walk(slots, bank, heads, 2, wants_keys,
+            {5.0 * heads * bank.width, Query::floats(bank, heads, 2), query.numel() + d_output.numel()});
   std::vector<Scratch> scratches = Scratch::for_each_worker(walk, bank, heads, 2);
   walk.run([&](int worker, Visit& visit) {
     Scratch& scratch = scratches[worker];
     const Matrix main = heads_of(query, visit.batch, visit.token),
                  rope = heads_of(query_rope, visit.batch, visit.token);
-    const Matrix seed = heads_of(d_output, visit.batch, visit.token).column_range(0, bank.main_width);
+    const Matrix cotangent = heads_of(d_output, visit.batch, visit.token).column_range(0, bank.main_width);
     scratch.query.take(0, main, rope), visit.factors[0] = {main, rope};
-    scratch.query.take(1, seed, {}), visit.factors[1] = {seed, {}};
+    scratch.query.take(1, cotangent, {}), visit.factors[1] = {cotangent, {}};
     scratch.query.dots(visit.keys, visit.weights);
     for_vectors(heads, [&](Index head, auto lanes) {
       const Vec d_sink = through_softmax(visit.weights.from(0, head), visit.weights.from(0, side + head),
@@ -147,4 +148,4 @@ void dsa_sparse_attention_backward(const Tensor& d_output, const Tensor& query, 
 HMOPS_EXPORT(dsa_sparse_attention_backward);
 
 }  // namespace
-}  // namespace hmops::sparse
+}  // namespace hmops::dsa::sparse
