@@ -12,6 +12,7 @@ from hmops.nn._options import as_flag, as_number, as_size
 from hmops.nn._sharded import reset_layers
 from hmops.ops.dsa import dsa_compress
 from hmops.ops.dsa.documents import MOST_RATIO
+from hmops.ops.dsa.exporting import is_known
 from hmops.ops.index_lists import IndexList
 
 Rotary = Callable[[Tensor, Tensor], Tensor]
@@ -57,4 +58,4 @@ class Compressor(nn.Module):
         if rotary is not None:
             entries = rotary(entries, positions)
         # An empty operand would send the attention to the reference.
-        return F.pad(entries, (0, 0, 0, 0, 0, 1)) if entries.shape[1] == 0 else entries
+        return F.pad(entries, (0, 0, 0, 0, 0, 1)) if is_known(entries.shape[1] == 0) else entries

@@ -15,7 +15,7 @@ _MOST_IN_INT32 = 2**31 - 1
 def count_slots(expert_indices: Tensor, experts: int, start_dim: int = 0) -> Tensor:
     """How many slots name each expert, as int64, over the axes from `start_dim` on. Dropped ones are left out.
 
-    Any other index out of range raises, except on an NPU: see `spoil_strays`.
+    Any other index out of range raises, except on an NPU: see `nan_for_unknown_experts`.
     """
     if is_dtensor(expert_indices):  # every rank needs the counts of all
         expert_indices = expert_indices.full_tensor()  # type: ignore[attr-defined]
@@ -24,21 +24,21 @@ def count_slots(expert_indices: Tensor, experts: int, start_dim: int = 0) -> Ten
 
 def slot_weights(routing_weights: Tensor, expert_indices: Tensor, experts: int) -> Tensor:
     """Zero for a dropped slot, whose weight may be NaN."""
-    return spoil_strays(routing_weights.masked_fill(expert_indices == DROPPED, 0), expert_indices, experts)
+    return nan_for_unknown_experts(routing_weights.masked_fill(expert_indices == DROPPED, 0), expert_indices, experts)
 
 
-def spoil_strays(values: Tensor, expert_indices: Tensor, experts: int) -> Tensor:
+def nan_for_unknown_experts(values: Tensor, expert_indices: Tensor, experts: int) -> Tensor:
     """On an NPU, NaN in the rows of the tokens that have an index out of range. Raising would cost a host sync."""
     if expert_indices.device.type != "npu":
         return values
-    is_stray = expert_indices.clamp(DROPPED, experts - 1) != expert_indices
-    return values.masked_fill(is_stray.any(-1, keepdim=True), torch.nan)
+    is_unknown = expert_indices.clamp(DROPPED, experts - 1) != expert_indices
+    return values.masked_fill(is_unknown.any(-1, keepdim=True), torch.nan)
 
 
 def count_in_int32(slots: Tensor, experts: int) -> Tensor:
     """Ascend scatters int64 on its slow AI CPU, and int32 on the AI Core, where we cannot count on a bounds check.
 
-    A stray index counts for no expert. It sorts after them all, so that no other slot changes its group.
+    An index out of range counts for no expert. It sorts after them all, so that no other slot changes its group.
     """
     parts = slots.clamp(DROPPED, experts).split(_MOST_IN_INT32, -1)
     first, *others = (_scatter_ones(part, experts + 1, torch.int32)[..., :-1].long() for part in parts)

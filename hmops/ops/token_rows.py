@@ -30,7 +30,11 @@ def _reshapable(tensor: Any, batch: int, axes: int) -> Tensor:
 
 def merged(tensor: Tensor) -> Tensor:
     """[B, S, ...] as [B·S, ...]."""
-    return _reshapable(tensor, tensor.shape[0], 2).flatten(0, 1)
+    tensor = _reshapable(tensor, tensor.shape[0], 2)
+    if torch.compiler.is_exporting() and not is_dtensor(tensor):
+        # Merging only two symbolic axes gives a stride that torch cannot simplify, and on which a later view guards.
+        return tensor.flatten().view(tensor.shape[0] * tensor.shape[1], *tensor.shape[2:])
+    return tensor.flatten(0, 1)
 
 
 def _batched(tensor: Tensor, batch: int, length: int) -> Tensor:
@@ -45,7 +49,7 @@ def unmerged(name: str, tensor: Tensor, batch: int) -> Tensor:
     return _batched(tensor, batch, length)
 
 
-class TokenRows:
+class BatchLayout:
     """Lengths run through all batch rows, which are then merged into one. Without them each stays a row.
 
     Shapes are checked here, since merging would hide a mismatch. An operand that is None stays None.

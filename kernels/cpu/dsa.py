@@ -93,11 +93,13 @@ def dsa_kl_loss(
     actual_seq_kvlen: Tensor | None,
     scale: float,
     compress_ratio: int,
+    token_weights: Tensor | None,
     out: Any,
 ) -> None:
+    student = index_query, index_key, merge_weight
     teacher = query, key, query_rope, key_rope, topk_indices, softmax_max, softmax_sum
     lengths = _on_host(actual_seq_qlen, actual_seq_kvlen)
-    native.dsa_kl_loss(index_query, index_key, merge_weight, *teacher, *lengths, scale, compress_ratio, *out)
+    native.dsa_kl_loss(*student, *teacher, *lengths, token_weights, scale, compress_ratio, *out)
 
 
 def dsa_dense_indexer_lse(
@@ -146,18 +148,14 @@ def dsa_dense_indexer_kl_loss(
     native.dsa_dense_indexer_kl_loss(*operands, *statistics, *_on_host(query_lengths, key_lengths), scale, *out)
 
 
-def _declines_weights(token_weights: Any) -> str | None:
-    return None if token_weights is None else "takes no token_weights"
-
-
 KERNELS = {
     "dsa_compress": Kernel(dsa_compress),
     "dsa_compress_backward": Kernel(dsa_compress_backward),
     "dsa_indexer": Kernel(dsa_indexer),
     "dsa_sparse_attention": Kernel(dsa_sparse_attention),
     "dsa_sparse_attention_backward": Kernel(dsa_sparse_attention_backward),
-    "dsa_kl_loss": Kernel(dsa_kl_loss, _declines_weights),
-    "dsa_kl_loss_backward": Kernel(backward_from(dsa_kl_loss, "merge_weight"), _declines_weights),
+    "dsa_kl_loss": Kernel(dsa_kl_loss),
+    "dsa_kl_loss_backward": Kernel(backward_from(dsa_kl_loss, "merge_weight")),
     "dsa_dense_indexer_lse": Kernel(dsa_dense_indexer_lse),
     "dsa_dense_attention_lse": Kernel(dsa_dense_attention_lse),
     "dsa_dense_indexer_kl_loss": Kernel(dsa_dense_indexer_kl_loss),

@@ -1,6 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.export import Dim
 from torch.testing import assert_close
 
 import hmops.nn
@@ -81,6 +82,15 @@ def test_changing_lengths_and_documents_compile_once():
         x, options = tokens(batch, length), {"ends": torch.tensor([3, 4 + step, length]), "rotary": rotary}
         with torch.compiler.set_stance("fail_on_recompile" if step else "default"):
             assert_close(compiled(x, **options), layer(x, **options))
+
+
+@pytest.mark.parametrize(("ratio", "ends"), [(1, None), (4, None), (4, [2])], ids=str)
+def test_an_export_serves_every_size_that_its_dims_allow(ratio, ends):
+    layer, options = attention(compress_ratio=ratio, top_k=3, sliding_window=3), {"ends": ends and torch.tensor(ends)}
+    dims = {"hidden_states": {0: Dim("batch", max=8), 1: Dim("length", min=2, max=64)}, "ends": None}
+    exported = torch.export.export(layer, (tokens(2, 12),), options, dynamic_shapes=dims).module()
+    for x in (tokens(3, 21), tokens(2, 5), tokens(1, 2)):
+        assert_close(exported(x, **options), layer(x, **options))
 
 
 def test_lengths_on_the_host_serve_meta_tensors():

@@ -4,12 +4,12 @@ import itertools
 
 import pytest
 import torch
-from torch.func import jacfwd, jacrev
+from torch.func import jacfwd, jacrev, jvp
 from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
 import hmops
-from hmops.reference.dsa import chunks
+from hmops.reference.dsa import chunks, slots
 
 RATIO, WINDOW, SCALE = 2, 3, 0.6
 SHAPES = {"q": (9, 2, 4), "k": (5, 1, 4), "w": (9, 2), "query": (9, 3, 5), "entries": (5, 1, 5), "window": (9, 1, 5)}
@@ -26,7 +26,7 @@ def stage(q, k, w, query, entries, window, sinks, ends, count):
     options = {"compress_ratio": RATIO, "window_kv": window, "sliding_window": WINDOW, "sinks": sinks}
     output, *statistics = hmops.dsa_sparse_attention(query, entries, None, None, indices, SCALE, *ends, **options)
     assert not any(statistic.requires_grad for statistic in statistics)
-    inputs = (q, k, w, query, entries) if ends[0] is None else (*indexer, query.flatten(0, 1), entries.flatten(0, 1))
+    inputs = (*indexer, query, entries) if ends[0] is None else (*indexer, query.flatten(0, 1), entries.flatten(0, 1))
     return output, hmops.dsa_kl_loss(*inputs, indices, *statistics, None, None, *ends, SCALE, 0.3, compress_ratio=RATIO)
 
 
@@ -116,6 +116,49 @@ def test_flops_count_the_pairs_that_meet(ends, count, entry_pairs):
     found = {op.__name__: flops // 2 for op, flops in counter.get_flop_counts()["Global"].items()}
     attention = 2 * (entry_pairs + 1 + 2 + 7 * 3) * 3 * (5 + 5)
     assert found == {"dsa_indexer": 2 * 20 * 8, "dsa_sparse_attention": attention, "dsa_kl_loss": 2 * entry_pairs * 23}
+
+
+def loss_of(tensors, **options):
+    q, k, w, query, entries = (tensors[name] for name in ("q", "k", "w", "query", "entries"))
+    _, *statistics = hmops.dsa_sparse_attention(query, entries, None, None, None, SCALE, None, None, compress_ratio=2)
+    teacher = query, entries, None, *statistics, None, None
+    return hmops.dsa_kl_loss(q, k, w, *teacher, None, None, SCALE, 1.0, compress_ratio=2, **options)
+
+
+def test_token_weights_scale_each_tokens_term():
+    tensors = operands()
+    weights = torch.tensor([[3.0], [0.5]]).expand(2, 9)
+    rows = [loss_of({name: tensor[i : i + 1] for name, tensor in tensors.items()}) for i in range(2)]
+    losses = loss_of(tensors, token_weights=weights), (3 * rows[0] + 0.5 * rows[1]) / 2
+    assert_close(*losses)
+    assert_close(*(torch.autograd.grad(loss, [tensors[name] for name in "qkw"]) for loss in losses))
+
+
+def test_a_loss_whose_inputs_have_all_lost_their_batch_axis_needs_lengths():
+    indexer, teacher = [torch.ones(4, 1, 2), torch.ones(4, 1, 2), torch.ones(4, 1)], [torch.ones(4, 1, 2)] * 2
+    with pytest.raises(ValueError, match="nothing says where documents end"):
+        hmops.dsa_kl_loss(*indexer, *teacher, None, *torch.ones(2, 1, 4, 1), None, None, None, None, 1.0, 1.0)
+
+
+@pytest.mark.parametrize("window", [2**62, 2**63, 2**200])
+def test_a_window_of_any_size_reads_every_token(window):
+    tokens = torch.randn(1, 5, 1, 3)
+    windowed = hmops.dsa_sparse_attention(tokens, *[None] * 4, 1.0, None, None, window_kv=tokens, sliding_window=window)
+    assert_close(windowed, hmops.dsa_sparse_attention(tokens, tokens, None, None, None, 1.0, None, None))
+
+
+def test_the_tangents_work_grows_with_the_documents_and_not_their_square(monkeypatch):
+    monkeypatch.setattr(chunks, "CHUNK_ELEMENTS", 2**10)
+    gather, slots_read = slots.Chunk.gather, []
+    monkeypatch.setattr(slots.Chunk, "gather", lambda *args: slots_read.append(args[0].slots.numel()) or gather(*args))
+
+    def work(documents):
+        slots_read.clear()
+        x, ends = torch.randn(1, 16 * documents, 1, 4), range(16, 16 * documents + 1, 16)
+        jvp(lambda x: hmops.dsa_sparse_attention(x, x, None, None, None, 1.0, ends, ends)[0], (x,), (x,))
+        return sum(slots_read)
+
+    assert 0 < work(40) <= 12 * work(4)  # the first chunk is narrower than the rest
 
 
 ONES = torch.ones(2, 4, 1, 3)

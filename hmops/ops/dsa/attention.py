@@ -11,7 +11,7 @@ from hmops.ops.dsa import documents
 from hmops.ops.dsa.documents import SPARSE_LENGTHS
 from hmops.ops.dsa.operands import check_both_or_neither, check_indices, check_like, check_ropes, width_of
 from hmops.ops.index_lists import IndexList
-from hmops.ops.token_rows import TokenRows
+from hmops.ops.token_rows import BatchLayout
 from hmops.reference.dsa import attention as reference
 from hmops.reference.dsa.documents import MOST_KEY_TOKENS, Documents, most_key_tokens
 from hmops.reference.dsa.slots import as_kernel
@@ -62,22 +62,22 @@ def dsa_sparse_attention(
     if isinstance(sliding_window, numbers.Integral) and sliding_window > MOST_KEY_TOKENS:
         sliding_window = MOST_KEY_TOKENS  # no document is longer, and a schema's integers have 64 bits
     lengths = {"actual_seq_qlen": actual_seq_qlen, "actual_seq_kvlen": actual_seq_kvlen}
-    rows = TokenRows("dsa_sparse_attention", "query_nope", query_nope, ("N", "D"), lengths)
+    layout = BatchLayout("dsa_sparse_attention", "query_nope", query_nope, ("N", "D"), lengths)
     output, maximum, exp_sum = attention_op(
-        rows.first,
-        rows.keys("compressed_kv", compressed_kv, 1, query_nope.shape[3]),
-        rows.queries("query_rope", query_rope, "N", "Dr"),
-        rows.keys("key_rope", key_rope, 1, "Dr"),
-        rows.keys("window_kv", window_kv, 1, query_nope.shape[3]),
-        rows.parameter("sinks", sinks, query_nope.shape[2]),
-        rows.per_token("topk_indices", topk_indices, 1, "K"),
-        *rows.ends,
+        layout.first,
+        layout.keys("compressed_kv", compressed_kv, 1, query_nope.shape[3]),
+        layout.queries("query_rope", query_rope, "N", "Dr"),
+        layout.keys("key_rope", key_rope, 1, "Dr"),
+        layout.keys("window_kv", window_kv, 1, query_nope.shape[3]),
+        layout.parameter("sinks", sinks, query_nope.shape[2]),
+        layout.per_token("topk_indices", topk_indices, 1, "K"),
+        *layout.ends,
         scale,
         compress_ratio,
         sliding_window,
         from_indexer,
     )
-    return rows.batched(output, query_nope.shape[1]), rows.merged(maximum)[None], rows.merged(exp_sum)[None]
+    return layout.batched(output, query_nope.shape[1]), layout.merged(maximum)[None], layout.merged(exp_sum)[None]
 
 
 def _shapes(

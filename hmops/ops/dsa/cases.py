@@ -67,20 +67,23 @@ def attention(name: str, layer: Layer) -> Record:
     return Record(name, lambda *tensors: _attend(layer, *tensors)[:1], lambda draw, t: _attended(draw, t, layer), 4)
 
 
-def sparse_loss(name: str, layer: Layer) -> Record:
+def sparse_loss(name: str, layer: Layer, weighted: bool = False) -> Record:
     """The teacher is renormalised, so any statistics will do."""
 
     def operands(draw: Draw, tokens: int) -> tuple[Tensor, ...]:
         maximum, log_sum = draw(2, 1, tokens, layer.heads[0], wide=True)
         query, entries, *rest = _attended(draw, tokens, layer)
         teacher = query, entries, *(rest if layer.rope else rest[2:])
-        return *_indexer_inputs(draw, tokens, layer), maximum.clone(), torch.exp(log_sum), *teacher
+        weights = [draw(1, tokens, wide=True)] if weighted else []
+        return *_indexer_inputs(draw, tokens, layer), maximum.clone(), torch.exp(log_sum), *weights, *teacher
 
     def call(*tensors: Any) -> tuple[Tensor]:
-        q, k, w, maximum, total, query, key, *rest, ends = tensors
+        q, k, w, maximum, total = tensors[:5]
+        query, key, *rest, ends = tensors[5 + weighted :]
+        options: Any = {"compress_ratio": layer.ratio, "token_weights": tensors[5] if weighted else None}
         query_rope, key_rope = rest[:2] if layer.rope else (None, None)
         teacher = query, key, rest[-1] if layer.slots else None, maximum, total, query_rope, key_rope
-        return (hmops.dsa_kl_loss(q, k, w, *teacher, ends, ends, 0.7, 0.3, compress_ratio=layer.ratio),)
+        return (hmops.dsa_kl_loss(q, k, w, *teacher, ends, ends, 0.7, 0.3, **options),)
 
     return Record(name, call, operands, 3)
 

@@ -8,8 +8,9 @@ from hmops.core.checks import check_floats, check_range, holds
 from hmops.core.define import define_op
 from hmops.kernels.interface import Spec
 from hmops.ops.dsa.documents import MOST_RATIO, check_length_shapes, owned_entries
+from hmops.ops.dsa.exporting import is_known, with_opaque_length
 from hmops.ops.index_lists import IndexList, check_ends
-from hmops.ops.token_rows import TokenRows
+from hmops.ops.token_rows import BatchLayout
 from hmops.reference.dsa import compress as reference
 from hmops.reference.dsa.documents import Documents, document_of_each
 
@@ -30,13 +31,15 @@ def dsa_compress(
         The entries [B, S // r, D], back to back and then zeros, and [B, S // r] in int64: where in its document each
         one's group starts.
     """
-    rows = TokenRows("dsa_compress", "kv", kv, ("c·D",), {"actual_seq_len": actual_seq_len})
-    gates = rows.queries("gate", gate, kv.shape[2])
-    bias = rows.parameter("position_bias", position_bias, "r", kv.shape[2])
-    batch_size = torch.sym_max(kv.shape[0], 1) if rows.merges else 1
-    pooled, positions = compress_op(rows.first, gates, bias, *rows.ends, overlap, batch_size)
+    if torch.compiler.is_exporting() and not is_known(kv.shape[1] >= 2 * position_bias.shape[0]):
+        kv, gate = with_opaque_length(kv, gate)
+    layout = BatchLayout("dsa_compress", "kv", kv, ("c·D",), {"actual_seq_len": actual_seq_len})
+    gates = layout.queries("gate", gate, kv.shape[2])
+    bias = layout.parameter("position_bias", position_bias, "r", kv.shape[2])
+    batch_size = torch.sym_max(kv.shape[0], 1) if layout.merges else 1
+    pooled, positions = compress_op(layout.first, gates, bias, *layout.ends, overlap, batch_size)
     length = kv.shape[1] // position_bias.shape[0]
-    return rows.batched(pooled, length), rows.batched(positions, length)
+    return layout.batched(pooled, length), layout.batched(positions, length)
 
 
 def _shapes(

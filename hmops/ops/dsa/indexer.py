@@ -10,7 +10,7 @@ from hmops.ops.dsa import documents
 from hmops.ops.dsa.documents import SPARSE_LENGTHS
 from hmops.ops.dsa.operands import check_indexer
 from hmops.ops.index_lists import IndexList
-from hmops.ops.token_rows import TokenRows, merged
+from hmops.ops.token_rows import BatchLayout, merged
 from hmops.reference.dsa import indexer as reference
 from hmops.reference.dsa.documents import Documents, most_key_tokens
 from hmops.reference.dsa.slots import as_kernel
@@ -44,11 +44,11 @@ def dsa_indexer(
         int32. They count from their document's first entry, fall by score, and end in -1 where too few are visible.
     """
     lengths = {"actual_seq_qlen": actual_seq_qlen, "actual_seq_kvlen": actual_seq_kvlen}
-    rows = TokenRows("dsa_indexer", "index_query", index_query, ("Hi", "Di"), lengths)
-    keys = rows.keys("index_key", index_key, 1, index_query.shape[-1])
-    weights = rows.queries("merge_weight", merge_weight, "Hi")
-    indices = indexer_op(rows.first, keys, weights, *rows.ends, sparse_count, compress_ratio)
-    return rows.merged(indices), merged(index_query), merged(index_key), merged(merge_weight)
+    layout = BatchLayout("dsa_indexer", "index_query", index_query, ("Hi", "Di"), lengths)
+    keys = layout.keys("index_key", index_key, 1, index_query.shape[-1])
+    weights = layout.queries("merge_weight", merge_weight, "Hi")
+    indices = indexer_op(layout.first, keys, weights, *layout.ends, sparse_count, compress_ratio)
+    return layout.merged(indices), merged(index_query), merged(index_key), merged(merge_weight)
 
 
 def _shapes(

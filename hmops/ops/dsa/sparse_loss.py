@@ -13,7 +13,7 @@ from hmops.ops.dsa import documents, indexer
 from hmops.ops.dsa.documents import SPARSE_LENGTHS
 from hmops.ops.dsa.operands import check_indexer, check_indices, check_like, check_ropes, width_of
 from hmops.ops.index_lists import IndexList
-from hmops.ops.token_rows import TokenRows, unmerged
+from hmops.ops.token_rows import BatchLayout, unmerged
 from hmops.reference.dsa import sparse_loss as reference
 from hmops.reference.dsa.losses import backward_from
 from hmops.reference.dsa.slots import as_kernel
@@ -38,6 +38,7 @@ def dsa_kl_loss(
     *,
     compress_ratio: int = 1,
     from_indexer: bool = False,
+    token_weights: Tensor | None = None,
 ) -> Tensor:
     """The KL divergence from the attention to the indexer's softmax over the chosen entries, averaged over tokens.
 
@@ -61,6 +62,7 @@ def dsa_kl_loss(
         loss_coeff: A factor on the result.
         compress_ratio: How many key tokens an entry stands for.
         from_indexer: The same promise about `topk_indices` as in `dsa_sparse_attention`.
+        token_weights: [B, S], a factor on each token's divergence, or None. It gets no gradient.
 
     Returns:
         A scalar, at least float32. The mean is over all B·S tokens, padding included.
@@ -82,30 +84,31 @@ def dsa_kl_loss(
         is_merged = isinstance(tensor, Tensor) and tensor.ndim == ndim - 1
         return unmerged(f"{op}: {name}", tensor, 1 if batch is None else batch) if is_merged else tensor
 
-    rows = TokenRows(op, "index_query", in_batch("index_query", index_query), ("Hi", "Di"), lengths)
+    layout = BatchLayout(op, "index_query", in_batch("index_query", index_query), ("Hi", "Di"), lengths)
     statistics = []
     for name, statistic in (("softmax_max", softmax_max), ("softmax_sum", softmax_sum)):
         check_tensor(op, name, statistic)
-        check_shape(f"{op}: {name}", statistic, 1, rows.tokens, "N")
-        statistics.append(rows.per_token(name, statistic[0], "N"))
+        check_shape(f"{op}: {name}", statistic, 1, layout.tokens, "N")
+        statistics.append(layout.per_token(name, statistic[0], "N"))
     learns = any(isinstance(t, Tensor) and t.requires_grad for t in (index_query, index_key, merge_weight))
     kl = kl_op(
-        rows.first,
-        rows.keys("index_key", in_batch("index_key", index_key), 1, index_query.shape[-1]),
-        rows.queries("merge_weight", in_batch("merge_weight", merge_weight, 3), "Hi"),
-        rows.queries("query", in_batch("query", query), "N", "D"),
-        rows.keys("key", in_batch("key", key), 1, "D"),
-        rows.queries("query_rope", in_batch("query_rope", query_rope), "N", "Dr"),
-        rows.keys("key_rope", in_batch("key_rope", key_rope), 1, "Dr"),
-        rows.per_token("topk_indices", topk_indices, 1, "K"),
+        layout.first,
+        layout.keys("index_key", in_batch("index_key", index_key), 1, index_query.shape[-1]),
+        layout.queries("merge_weight", in_batch("merge_weight", merge_weight, 3), "Hi"),
+        layout.queries("query", in_batch("query", query), "N", "D"),
+        layout.keys("key", in_batch("key", key), 1, "D"),
+        layout.queries("query_rope", in_batch("query_rope", query_rope), "N", "Dr"),
+        layout.keys("key_rope", in_batch("key_rope", key_rope), 1, "Dr"),
+        layout.per_token("topk_indices", topk_indices, 1, "K"),
         *statistics,
-        *rows.ends,
+        *layout.ends,
         scale,
         compress_ratio,
         torch.is_grad_enabled() and learns,
         from_indexer,
+        layout.queries("token_weights", in_batch("token_weights", token_weights, 2)),
     )
-    return weighted_mean(kl, loss_coeff, torch.sym_max(rows.tokens, 1))
+    return weighted_mean(kl, loss_coeff, torch.sym_max(layout.tokens, 1))
 
 
 def _batch_size(merge_weight: Tensor, *others: Tensor | None) -> int | None:

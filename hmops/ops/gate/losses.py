@@ -7,7 +7,7 @@ from torch import Tensor
 
 from hmops.core.checks import FLOATS, INTEGERS, check_dtype, check_shape, check_tensor, is_dtensor, reported_as
 from hmops.ops.gate.primitives import check_scoring_func
-from hmops.ops.slots import DROPPED, count_slots, spoil_strays
+from hmops.ops.slots import DROPPED, count_slots, nan_for_unknown_experts
 from hmops.reference.gate import EPSILON, scores_of
 from hmops.reference.precision import wide
 
@@ -69,6 +69,6 @@ def _balance(
     if is_dtensor(z):
         loads = type(z).from_local(loads, z.device_mesh)  # type: ignore[attr-defined]
     scores, tokens = scores_of(z, scoring_func), is_real.sum(-2)
-    shares = scores * (spoil_strays(is_real, indices, experts) / (scores.sum(-1, keepdim=True) + EPSILON))
+    shares = scores * (nan_for_unknown_experts(is_real, indices, experts) / (scores.sum(-1, keepdim=True) + EPSILON))
     losses = loads * shares.sum(-2) / tokens.clamp(min=1).square()
     return losses.sum() * (experts / top_k) / tokens.clamp(max=1).sum().clamp(min=1)

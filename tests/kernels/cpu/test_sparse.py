@@ -1,5 +1,8 @@
 """The sparse kernels' threads, long sums and pairs of bfloat16. tests/backends has the ops' contract."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 
@@ -13,7 +16,7 @@ LAYER = cases.Layer((18, 70), (7, 33), 2, 40, window=21)
 RECORDS = [
     cases.attention("csa", LAYER),
     cases.attention("mla", LAYER._replace(rope=9, slots=None)),
-    cases.sparse_loss("loss", LAYER._replace(rope=9)),
+    cases.sparse_loss("loss", LAYER._replace(rope=9), weighted=True),
     cases.compress("compress", 2, 700, overlap=True),
 ]
 
@@ -53,3 +56,22 @@ def test_a_key_that_every_query_reads_does_not_drift():
     share = torch.tensor(-0.3).sigmoid()
     torch.testing.assert_close(d_key[0, 0, 0, 0], tokens * share, rtol=5e-5, atol=0)
     torch.testing.assert_close(d_sinks[0], -tokens * 0.7 * share * (1 - share), rtol=2e-6, atol=0)
+
+
+MANY_THREADS = """
+import resource, torch, hmops
+torch.set_num_threads(32)
+query, key = torch.randn(1, 128, 1, 8, requires_grad=True), torch.randn(1, 2**16, 1, 8, requires_grad=True)
+def step(tokens):
+    with hmops.backend("cpu"):
+        hmops.dsa_sparse_attention(query, key, None, None, None, 1.0, [128], [tokens])[0].sum().backward()
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+print(-step(128) + step(2**16))
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="ru_maxrss counts KiB on Linux")
+@pytest.mark.parametrize("isa", [None])  # the process chooses its own
+def test_scratch_memory_does_not_grow_with_the_threads(isa):  # noqa: F811
+    grown = subprocess.run([sys.executable, "-c", MANY_THREADS], capture_output=True, text=True, check=True).stdout
+    assert int(grown) < 128 * 2**10
