@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from hmops.core.checks import check_shape, check_tensor, reported_as
-from hmops.ops.grouped_matmul import grouped_matmul
+from hmops.ops.grouped_matmul import PackedWeight, grouped_matmul
 from hmops.ops.moe import moe_token_permute, moe_token_unpermute, swiglu
 from hmops.ops.slots import count_slots, slot_weights
 
@@ -12,8 +12,8 @@ def moe_experts(
     hidden_states: Tensor,
     expert_indices: Tensor,
     routing_weights: Tensor,
-    gate_up_weight: Tensor,
-    down_weight: Tensor,
+    gate_up_weight: Tensor | PackedWeight,
+    down_weight: Tensor | PackedWeight,
     *,
     limit: float | None = None,
 ) -> Tensor:
@@ -21,11 +21,14 @@ def moe_experts(
 
     `hidden_states` [..., H] is T rows; `expert_indices` and `routing_weights` are [T, K], as the gate returns them.
     `gate_up_weight` is [E, H, 2·I] and `down_weight` [E, I, H]; transposed views cost nothing. `limit` is swiglu's.
-    It has no capacity limit, and makes no host sync.
+    Either may be a `PackedWeight`, which is frozen. It has no capacity limit, and makes no host sync.
     """
     named = {"hidden_states": hidden_states, "expert_indices": expert_indices, "routing_weights": routing_weights}
-    for name, value in (named | {"gate_up_weight": gate_up_weight, "down_weight": down_weight}).items():
+    for name, value in named.items():
         check_tensor("moe_experts", name, value)
+    for name, weight in {"gate_up_weight": gate_up_weight, "down_weight": down_weight}.items():
+        if not isinstance(weight, PackedWeight):
+            check_tensor("moe_experts", name, weight)
     check_shape("moe_experts: hidden_states", hidden_states, ..., "H")
     tokens = hidden_states.unsqueeze(0).flatten(0, -2)
     check_shape("moe_experts: expert_indices", expert_indices, tokens.shape[0], "K")
@@ -42,7 +45,11 @@ def moe_experts(
 
 
 def run_experts(
-    rows: Tensor, sizes: Tensor, gate_up_weight: Tensor, down_weight: Tensor, limit: float | None
+    rows: Tensor,
+    sizes: Tensor,
+    gate_up_weight: Tensor | PackedWeight,
+    down_weight: Tensor | PackedWeight,
+    limit: float | None,
 ) -> Tensor:
     """`rows` are sorted by expert, `sizes[e]` of them for expert e."""
     inner = swiglu(grouped_matmul(rows, gate_up_weight, None, sizes, group_list_type=1), limit=limit)

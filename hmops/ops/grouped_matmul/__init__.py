@@ -10,6 +10,8 @@ from hmops.ops.grouped_matmul.packed_weight import PackedWeight
 from hmops.ops.grouped_matmul.primitives import matmul_op, outer_op
 from hmops.ops.index_lists import IndexList, as_index_tensor
 
+__all__ = ["PackedWeight", "grouped_matmul"]
+
 
 def grouped_matmul(
     x: Tensor,
