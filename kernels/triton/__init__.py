@@ -6,13 +6,14 @@
 import functools
 import importlib.util
 import os
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 
 from hmops.families import kernels_of
 from hmops.kernels.interface import Kernel
 
-__all__ = ["kernels", "unavailable"]
+__all__ = ["interpreter_with_bfloat16", "kernels", "unavailable"]
 
 _PACKAGES = {"cpu": "triton", "cuda": "triton", "npu": "triton-ascend"}
 
@@ -31,6 +32,15 @@ def unavailable(device: torch.device) -> str | None:
     return launch.cannot_run_on(device) or probe.launch_failure(device)
 
 
+def interpreter_with_bfloat16() -> AbstractContextManager[None]:
+    """A block in which anyone's interpreted kernel is right in bfloat16. Without the interpreter it imports nothing."""
+    if os.environ.get("TRITON_INTERPRET") != "1" or importlib.util.find_spec("triton") is None or _import_failure():
+        return nullcontext()
+    from hmops.kernels.triton.interpreter import with_bfloat16
+
+    return with_bfloat16()
+
+
 @functools.cache
 def _import_failure() -> str | None:
     try:
@@ -42,6 +52,4 @@ def _import_failure() -> str | None:
 
 @functools.cache
 def kernels() -> dict[str, list[Kernel]]:
-    from hmops.kernels.triton.launch import guarded
-
-    return {name: list(map(guarded, listed)) for name, listed in kernels_of("triton").items()}
+    return kernels_of("triton")

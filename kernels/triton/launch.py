@@ -9,14 +9,13 @@ from torch import Tensor
 
 import triton
 from hmops.kernels.cann import vendor
-from hmops.kernels.interface import Kernel, Spec
-from hmops.kernels.triton import chips, loading
+from hmops.kernels.interface import Spec
+from hmops.kernels.triton import chips, interpreter_with_bfloat16, loading
 from hmops.kernels.triton.device import tiles
 
 # Triton decides as it decorates a function. Its own were decorated when it was imported.
 INTERPRETED = hasattr(tiles.offset, "rewrite")
 _CONSISTENT = hasattr(triton.language.zeros, "rewrite") == INTERPRETED
-WRONG_WHEN_INTERPRETED = (torch.bfloat16,)
 
 
 def cannot_run_on(device: torch.device) -> str | None:
@@ -38,18 +37,6 @@ def _lacks_the_950() -> bool:
     return any(found.version.startswith("3.2.0") for found in importlib.metadata.distributions(name="triton-ascend"))
 
 
-def guarded(kernel: Kernel) -> Kernel:
-    """The kernel, declining bfloat16 as well under the interpreter."""
-
-    def declines(wanted: Any, **call: Any) -> str | None:
-        dtypes = {spec.dtype for spec in call.values() if isinstance(spec, Spec)}
-        if INTERPRETED and dtypes.intersection(WRONG_WHEN_INTERPRETED):
-            return "has no bfloat16 under TRITON_INTERPRET=1, where its arithmetic is silently wrong"
-        return kernel.declines and kernel.declines(wanted=wanted, **call)
-
-    return kernel._replace(declines=declines)
-
-
 def chip_for(operand: Tensor | Spec) -> chips.Chip:
     return chips.chip_of(operand.device)
 
@@ -64,7 +51,7 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **named: Any) -> None
 def submit(kernel: Any, grid: tuple[int, ...], device: torch.device, arguments: dict[str, Any]) -> None:
     """The compile check replaces this function, to record launches."""
     if INTERPRETED:
-        with warnings.catch_warnings():
+        with interpreter_with_bfloat16(), warnings.catch_warnings():
             warnings.simplefilter("ignore", RuntimeWarning)  # NumPy's, about lanes that are masked out afterwards
             warnings.simplefilter("ignore", DeprecationWarning)  # and about Triton 3.2's conversions to int
             kernel[grid](**arguments)
