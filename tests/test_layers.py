@@ -19,7 +19,7 @@ LAYERS = [
     "kernels",
     "core",
     "ops",
-    "distributed primitives",
+    "distributed primitives tolerance",
     "nn diagnostics",
     "__init__",
     "testing integrations demo",
@@ -29,7 +29,7 @@ LAYERS = [
 ]
 # A family's files that are loaded on demand belong to the layer that they serve.
 ON_DEMAND = {"cases": "testing", "strategies": "testing", "workloads": "bench"}
-GENERIC = "core", "diagnostics", "distributed", "testing", "bench", "cli"
+GENERIC = "core", "tolerance", "diagnostics", "distributed", "testing", "bench", "cli"
 # The public list of the ops' strategies, and the expert-parallel layer, are made of ops.
 EXEMPT = "testing/strategies.py", "distributed/experts.py"
 OP_NAMES = re.compile("|".join(name.rstrip("_") for name in hmops.primitives.__all__))

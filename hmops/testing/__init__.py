@@ -1,7 +1,8 @@
 """Checks of gradients, transforms and backends. Only `check_op` and `hmops.testing.strategies` need Hypothesis."""
 
-from hmops.testing._backends import Comparison, check_backends, compare_backends
+from hmops.testing._backends import check_backends, compare_backends
 from hmops.testing._call import Call
+from hmops.testing._comparison import Comparison
 from hmops.testing._deviation import Deviation
 from hmops.testing._grads import check_grads
 from hmops.testing._suite import check_op

@@ -19,7 +19,7 @@ __all__ = ["hypothesis", "st"]
 T = TypeVar("T")
 OrStrategy: TypeAlias = T | st.SearchStrategy[T]
 
-seeds = st.integers(0, 2**16)
+random_seeds = st.integers(0, 2**16)
 _STYLES = st.sampled_from(["round", "normal", "normal", "normal", "sparse"])
 _LAYOUTS = st.sampled_from(["contiguous", "contiguous", "transposed", "padded", "stepped"])
 
@@ -80,7 +80,7 @@ def rarely(draw: st.DrawFn) -> bool:
 
 def values(draw: st.DrawFn, shape: Sequence[int]) -> Tensor:
     """Float64 numbers of size about 1. They shrink to halves, which are easy to read."""
-    style, generator = draw(_STYLES), torch.Generator().manual_seed(draw(seeds))
+    style, generator = draw(_STYLES), torch.Generator().manual_seed(draw(random_seeds))
     normal = torch.randn(tuple(shape), dtype=torch.float64, generator=generator, device="cpu")
     if style == "round":
         return (2 * normal.abs()).ceil().copysign(normal) / 2
@@ -95,27 +95,40 @@ def tensors(
     *,
     scale: OrStrategy[float] = 1.0,
     requires_grad: bool = False,
+    device: torch.device | str = "cpu",
 ) -> Tensor:
-    """Float tensors on the CPU with elements of about `scale`: contiguous, transposed, sliced or expanded.
+    """Float tensors that are contiguous, transposed, sliced or expanded.
 
-    The shape, each of its sizes, the dtype and the scale may be strategies.
+    Args:
+        shape: It, or each of its sizes, may be a strategy.
+        dtype: A float dtype, or a strategy for one.
+        scale: About how large the elements are, or a strategy for that.
+        requires_grad: Marks the tensor as one to differentiate.
+        device: Where the tensor lies. Every device gets the same numbers and strides.
     """
     axes = [drawn(draw, size) for size in drawn(draw, shape)]
     chosen = drawn(draw, dtype)
     if not chosen.is_floating_point:
         raise TypeError(f"tensors: dtype is {chosen}, expected a float dtype")
-    return float_tensor(draw, axes, chosen, drawn(draw, scale)).requires_grad_(requires_grad)
+    return float_tensor(draw, axes, chosen, drawn(draw, scale), device).requires_grad_(requires_grad)
 
 
-def float_tensor(draw: st.DrawFn, shape: Sequence[int], dtype: torch.dtype, scale: float) -> Tensor:
-    return arranged(draw, (values(draw, shape) * scale).to(dtype), len(shape)).detach()
+def float_tensor(
+    draw: st.DrawFn, shape: Sequence[int], dtype: torch.dtype, scale: float, device: torch.device | str = "cpu"
+) -> Tensor:
+    return arranged(draw, (values(draw, shape) * scale).to(dtype).to(device), len(shape)).detach()
 
 
 @st.composite
 def group_lists(draw: st.DrawFn, total: int, count: OrStrategy[int], group_list_type: int = 0) -> list[int]:
-    """`count` groups of at most `total` rows in all, as running ends (type 0) or sizes (1).
+    """Lists that split rows into groups.
 
     They may be even, uneven, empty or nearly all in one group, and may leave rows uncovered.
+
+    Args:
+        total: How many rows there are.
+        count: How many groups, or a strategy for that.
+        group_list_type: 0 for running ends, 1 for sizes.
     """
     if group_list_type not in (0, 1):
         raise ValueError(f"group_lists: group_list_type is {group_list_type}, expected 0 or 1")
@@ -132,8 +145,13 @@ def document_lengths(
 ) -> tuple[list[int], list[int]]:
     """`query_lengths` and `key_lengths` for token axes of these sizes.
 
-    In TND they are the running ends of `count` packed documents, and in BSND the valid lengths of `count` rows. A
-    document may be empty, may have more queries than keys, and may be followed by padding.
+    A document may be empty, may have more queries than keys, and may be followed by padding.
+
+    Args:
+        queries: The size of the queries' token axis.
+        keys: That of the keys'.
+        layout: "TND" gives the running ends of packed documents, and "BSND" the valid length of each row.
+        count: How many documents or rows, or a strategy for that. By default one to four.
     """
     if layout not in ("TND", "BSND"):
         raise ValueError(f"document_lengths: layout is {layout!r}, expected 'TND' or 'BSND'")

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 import hmops
+from hmops.testing._flat import name_of
 
 
 class Call(partial):
@@ -17,7 +18,7 @@ class Call(partial):
     """
 
     def __repr__(self) -> str:
-        name = getattr(self.func, "__name__", repr(self.func))
+        name = name_of(self.func)
         homes = [module.__name__ for module in (hmops, hmops.primitives) if getattr(module, name, None) is self.func]
         parts = [next((f"{home}.{name}" for home in homes), name), *map(_source, self.args)]
         parts += [f"{key}={_source(value)}" for key, value in self.keywords.items()]

@@ -1,4 +1,4 @@
-"""How far a result lies from the expected one, and how far it may."""
+"""A result's worst element."""
 
 import math
 from dataclasses import dataclass
@@ -6,13 +6,23 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from hmops.core.noise import Precision
-from hmops.testing._flat import Mismatch, in_float64
+from hmops.testing._flat import Mismatch
+from hmops.tolerance import errors
 
 
 @dataclass(frozen=True)
 class Deviation:
-    """The element of one output or gradient that comes nearest to its tolerance, or passes it furthest."""
+    """The element of one output or gradient that comes nearest to its tolerance, or passes it furthest.
+
+    Attributes:
+        name: Which result it is in, such as "output 0" or "the gradient of x".
+        is_gradient: Whether that result is a gradient, or a gradient's tangent.
+        error: The absolute error.
+        tolerance: The absolute error that is allowed there.
+        index: The element's position.
+        actual: What the kernel gave.
+        expected: What the reference gave.
+    """
 
     name: str
     is_gradient: bool
@@ -34,35 +44,31 @@ class Deviation:
         )
 
 
-def slack(precision: Precision, expected: Tensor) -> float:
-    """The absolute error allowed in a well-conditioned result, before its one last rounding."""
-    return 4 * (precision.arithmetic + precision.rounding) * magnitude(expected)
-
-
-def magnitude(tensor: Tensor) -> float:
-    """The largest finite absolute value."""
-    return float(tensor.detach().nan_to_num(0, 0, 0).abs().max()) if tensor.numel() else 0.0
-
-
-def deviation(name: str, actual: Tensor, expected: Tensor, slack: float, is_gradient: bool = False) -> Deviation:
-    """A float may be off by half a unit in its last place, plus `slack`. Integers, NaNs and infinities must match."""
+def check_alike(name: str, actual: Tensor, expected: Tensor) -> None:
     if actual.shape != expected.shape:
         raise Mismatch(f"{name} has shape {list(actual.shape)}, expected {list(expected.shape)}")
+    if actual.is_floating_point() != expected.is_floating_point():
+        raise Mismatch(f"{name} has dtype {actual.dtype}, but the reference's has {expected.dtype}")
+
+
+def has_tolerance(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() and tensor.numel() > 0
+
+
+def deviation(
+    name: str, actual: Tensor, expected: Tensor, allowed: Tensor | None, is_gradient: bool = False
+) -> Deviation:
+    """`allowed` has each element's tolerance, or is None for integers, which must match."""
     if actual.numel() == 0:
         return Deviation(name, is_gradient, 0.0, 0.0)
-    found, wanted = in_float64(actual).flatten(), in_float64(expected).flatten()
-    if actual.is_floating_point():
-        info = torch.finfo(actual.dtype)
-        a, b = found.clamp(-info.max, info.max), wanted.clamp(-info.max, info.max)  # overflow is rounding too
-        errors = (a - b).abs().nan_to_num(math.inf, math.inf).masked_fill(a.isnan() & b.isnan(), 0)
-        errors = errors.masked_fill(wanted.isinf() & (found != wanted), math.inf)
-        smallest = info.tiny * info.eps if actual.dtype == torch.float16 else info.tiny  # others may flush subnormals
-        tolerances = b.abs().nan_to_num(0) * (info.eps / 2) + (slack + smallest)
-        worst = int((errors / tolerances).argmax())
-        error, tolerance = float(errors[worst]), float(tolerances[worst])
-    else:
+    found, wanted = actual.detach().cpu().flatten(), expected.detach().cpu().flatten()
+    if allowed is None:
         worst = int((found != wanted).byte().argmax())
         error, tolerance = float(abs(int(found[worst]) - int(wanted[worst]))), 0.0
+    else:
+        distances, limits = errors(found, wanted), allowed.flatten()
+        worst = int((distances / limits).argmax())
+        error, tolerance = float(distances[worst]), float(limits[worst])
     index = tuple(worst // math.prod(actual.shape[axis + 1 :]) % size for axis, size in enumerate(actual.shape))
     return Deviation(name, is_gradient, error, tolerance, index, float(found[worst]), float(wanted[worst]))
 

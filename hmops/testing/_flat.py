@@ -39,30 +39,46 @@ def map_tensors(change: Callable[[Tensor], Any], value: Any) -> Any:
     return value
 
 
-def _positional_names(fn: Callable[..., Any], count: int) -> list[str]:
+def name_of(fn: Callable[..., Any]) -> str:
+    if isinstance(owner := getattr(fn, "__self__", None), type):  # as an autograd.Function's `apply` has
+        return f"{owner.__name__}.{fn.__name__}"
+    return getattr(fn, "__name__", type(fn).__name__)
+
+
+def parameter_names(fn: Callable[..., Any] | None) -> list[str]:
+    """Of the positional parameters, as far as they are known."""
     if isinstance(fn, Op):
-        names = list(registry[fn.primitive.name()].names)
-    else:
-        try:
-            parameters = inspect.signature(fn).parameters.values()
-            names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-        except (TypeError, ValueError):  # torch's built-in functions have no signature
-            names = []
-    return [names[i] if i < len(names) else f"argument {i}" for i in range(count)]
+        return list(registry[fn.primitive.name()].names)
+    try:
+        parameters = inspect.signature(fn).parameters.values() if fn else ()
+    except (TypeError, ValueError):  # torch's built-in functions have no signature
+        return []
+    return [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
 
 
 class FlatCall:
-    """`tensors` are the call's own, and `varied` the positions of those to differentiate."""
+    """`tensors` are the call's own, and `varied` the positions of those to differentiate.
 
-    def __init__(self, fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> None:
+    `reference`, the same function in plain torch, lends its parameters' names if `fn` shows none.
+    """
+
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any] | None,
+        reference: Callable[..., Any] | None = None,
+    ) -> None:
         if not isinstance(args, (tuple, list)):
             raise TypeError(f"args is a {type(args).__name__}, expected a tuple of arguments")
         if isinstance(fn, partial):
             args, kwargs = (*fn.args, *args), {**fn.keywords, **(kwargs or {})}
             fn = fn.func
-        self.fn, self.arguments = fn, (tuple(args), dict(kwargs or {}))
-        self.name = getattr(fn, "__name__", type(fn).__name__)
-        values = (*zip(_positional_names(fn, len(args)), args, strict=True), *self.arguments[1].items())
+        self.fn, self.reference, self.arguments = fn, reference, (tuple(args), dict(kwargs or {}))
+        self.name = name_of(fn)
+        known = parameter_names(fn) or parameter_names(reference)
+        values = [(known[i] if i < len(known) else f"argument {i}", arg) for i, arg in enumerate(args)]
+        values += self.arguments[1].items()
         named = [pair for name, value in values for pair in named_tensors(value, name)]
         self.names = [name for name, _ in named]
         self.tensors = tuple(tensor.detach() for _, tensor in named)
@@ -94,13 +110,11 @@ def gradients(
 ) -> Tensors:
     """Plain reverse mode for the leaves that require grad, with zeros where there is no path."""
     inputs = [leaf for leaf in leaves if leaf.requires_grad]
-    pairs = [
-        (out, seed) for out, seed in zip(outputs, cotangents, strict=True) if seed is not None and out.requires_grad
-    ]
-    if not pairs:
+    pairs = [pair for pair in zip(outputs, cotangents, strict=True) if pair[1] is not None and pair[0].requires_grad]
+    if not pairs or not inputs:
         return tuple(map(torch.zeros_like, inputs))
-    roots, seeds = zip(*pairs, strict=True)
-    return torch.autograd.grad(roots, inputs, seeds, create_graph=create_graph, materialize_grads=True)
+    roots, given = zip(*pairs, strict=True)
+    return torch.autograd.grad(roots, inputs, given, create_graph=create_graph, materialize_grads=True)
 
 
 def in_float64(tensor: Tensor) -> Tensor:

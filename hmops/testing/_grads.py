@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from hmops.core.dispatch import observers
-from hmops.testing._deviation import magnitude
 from hmops.testing._flat import (
     FlatCall,
     Mismatch,
@@ -21,6 +20,7 @@ from hmops.testing._flat import (
     in_float64_on_its_device,
     random_like,
 )
+from hmops.tolerance import magnitude
 
 # Relative to each argument's size. The first suits most functions, the second sharp ones, the third flat ones.
 _STEPS = (1e-5, 1e-7, 1e-3)
@@ -40,8 +40,19 @@ def check_grads(
 ) -> None:
     """Assert that the derivatives of `fn(*args, **kwargs)`, up to `order`, agree with finite differences.
 
-    Float tensors are cast to float64. Those that require grad are varied, or all if none does, along random directions
-    of their own size. Each of `modes`, "fwd" and "rev", is checked, and then differentiated again in each of them.
+    Args:
+        fn: Any function of tensors, or a `Call`.
+        args: Its arguments. Float tensors are cast to float64. Those that require grad are varied, or all if none
+            does, along random directions of their own size.
+        order: The highest order of derivative.
+        modes: "fwd", "rev" or both. Each is checked, and then differentiated again in each of them.
+        kwargs: The function's keyword arguments.
+        rtol: The tolerance, relative to the derivative's norm.
+        atol: The absolute tolerance.
+        seed: Of the random directions.
+
+    Raises:
+        AssertionError: With the order, the mode and the argument of the first derivative that is wrong.
     """
     if order < 1:
         raise ValueError(f"check_grads: order is {order}, expected at least 1")

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from hmops.core.checks import FLOATS, INTEGERS
 from hmops.reference.precision import wide_dtype
-from hmops.testing._blocks import float_tensor, laid_out, magnitudes, rarely, seeds, sizes, st
+from hmops.testing._blocks import float_tensor, laid_out, magnitudes, random_seeds, rarely, sizes, st
 from hmops.testing._call import Call
 
 T = TypeVar("T")
@@ -30,7 +30,7 @@ class Operands:
         return self.draw(st.booleans())
 
     def generator(self) -> torch.Generator:
-        return torch.Generator().manual_seed(self.draw(seeds))
+        return torch.Generator().manual_seed(self.draw(random_seeds))
 
     def axes(self, count: int, *, volume: int = 4, may_be_empty: bool = True) -> list[int]:
         """Sizes whose product is at most `volume`·max_size². Any of them may be the long one, and rarely one is 0."""

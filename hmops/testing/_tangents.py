@@ -24,13 +24,13 @@ def tangent_calls(
     values = {name: value.detach() if is_float(value) else value for name, value in values.items()}
     for tangent in (forward.jvp, forward.hvp):
         if tangent is not None and tangent.is_registered:
-            seeds = {name: draw(values[like]) if like in moved else None for name, like in tangent.seeds.items()}
+            drawn = {name: draw(values[like]) if like in moved else None for name, like in tangent.seeds.items()}
             wanted = [name.removeprefix("t_").removeprefix("d_") in moved - tangent.unsaved for name in tangent.outputs]
             rest = [*(values[name] for name in tangent.saved_names), wanted]
-            plan = Plan(tangent, [*seeds.values(), *rest], backend, call.batch_dims)
+            plan = Plan(tangent, [*drawn.values(), *rest], backend, call.batch_dims)
             if plan.backend != RULE:
-                yield tangent, [*seeds.values(), *rest]
-                optional = [name for name in seeds if name in plan.kernel.takes_none and seeds[name] is not None]
+                yield tangent, [*drawn.values(), *rest]
+                optional = [name for name in drawn if name in plan.kernel.takes_none and drawn[name] is not None]
                 for absent in optional[::2], optional[1::2]:  # so that each is None once
                     if absent:
-                        yield tangent, [*(seeds | dict.fromkeys(absent)).values(), *rest]
+                        yield tangent, [*(drawn | dict.fromkeys(absent)).values(), *rest]

@@ -1,12 +1,38 @@
 """The private torch names that only the checks use."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
+import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.autograd import forward_ad
 
-__all__ = ["FakeTensorMode", "dual_level_restored"]
+from hmops.core.torch_glue.torch_internals import OpOverload, TorchDispatchMode
+
+__all__ = ["FakeTensorMode", "call_its_kernel", "dual_level_restored", "has_memory", "tensors_among"]
+
+
+def has_memory(value: Any) -> bool:
+    """Whether it is an ordinary tensor, whose storage holds its elements."""
+    is_ordinary = type(value) in (torch.Tensor, torch.nn.Parameter) and value.layout == torch.strided
+    return is_ordinary and not value._is_zerotensor()
+
+
+def tensors_among(args: Sequence[Any]) -> list[torch.Tensor]:
+    """An op's arguments nest only one list deep, so this needs no pytree, which is several times slower."""
+    flat = [item for arg in args for item in (arg if isinstance(arg, (list, tuple)) else (arg,))]
+    return [item for item in flat if isinstance(item, torch.Tensor)]
+
+
+def call_its_kernel(mode: TorchDispatchMode, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """From `mode`'s handler, in which it is off, run the op's kernel for the device with the mode on again."""
+    tensors = tensors_among((*args, *kwargs.values()))
+    if not tensors or not all(map(has_memory, tensors)):
+        return op(*args, **kwargs)
+    keys = torch._C._dispatch_keys(next((tensor for tensor in tensors if not tensor.is_cpu), tensors[0]))
+    with mode:
+        return op.redispatch(keys & torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.Python), *args, **kwargs)
 
 
 @contextmanager

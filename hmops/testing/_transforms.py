@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hmops.core.noise import Precision
-from hmops.testing._deviation import deviation, slack
+from hmops.kernels.triton import interpreter_with_bfloat16
+from hmops.testing._deviation import check_alike, deviation, has_tolerance
 from hmops.testing._flat import (
     FlatCall,
     Mismatch,
@@ -22,6 +22,7 @@ from hmops.testing._flat import (
 )
 from hmops.testing._grads import direction_for, dot, norm
 from hmops.testing._torch_internals import FakeTensorMode, dual_level_restored
+from hmops.tolerance import Precision, magnitude, tolerances
 
 TRANSFORMS = ("fake", "vmap", "adjoint", "compile")
 _SAMPLES = 3
@@ -34,30 +35,47 @@ def check_transforms(
     *,
     transforms: Sequence[str] = TRANSFORMS,
     compiler: str = "aot_eager",
+    modes: Sequence[str] = ("fwd", "rev"),
 ) -> None:
     """Assert that `fn(*args, **kwargs)` and its gradients survive each of `transforms`.
 
-    "fake": fake tensors give the real shapes, dtypes and strides. "vmap": mapping equals a loop, over each float tensor
-    and over all. "adjoint": the VJP is the transpose of the JVP, in float64. "compile": torch.compile with the backend
-    `compiler` makes one graph, which equals eager code in both modes of differentiation.
-    Tensors that require grad are differentiated, or if none does, all float tensors.
+    Args:
+        fn: Any function of tensors, or a `Call`.
+        args: Its arguments. Tensors that require grad are differentiated, or if none does, all float tensors.
+        kwargs: Its keyword arguments.
+        transforms: Some of these. "fake": fake tensors give the real shapes, dtypes and strides. "vmap": mapping
+            equals a loop, over each float tensor and over all. "adjoint": the VJP is the transpose of the JVP, in
+            float64. "compile": `torch.compile` makes one graph, which equals eager code in values, gradients and
+            tangents.
+        compiler: The backend of `torch.compile`.
+        modes: ("rev",) leaves forward mode out of "compile", for a function that has none.
+
+    Raises:
+        AssertionError: If a result differs, or the function raises under a transform.
     """
     if not transforms or not set(transforms) <= set(TRANSFORMS):
         raise ValueError(f"check_transforms: transforms is {transforms!r}, expected a tuple of some of {TRANSFORMS}")
+    if set(modes) not in ({"rev"}, {"fwd", "rev"}):
+        raise ValueError(f"check_transforms: modes is {modes!r}, expected ('fwd', 'rev') or ('rev',)")
     call = FlatCall(fn, args, kwargs)
     if not call.varied:
         raise ValueError(f"check_transforms: {call.name} has no float tensor among its arguments")
-    checks = {"fake": _fake, "vmap": _vmap, "adjoint": _adjoint, "compile": lambda call: _compile(call, compiler)}
+    checks = {
+        "fake": _fake,
+        "vmap": _vmap,
+        "adjoint": _adjoint,
+        "compile": lambda call: _compile(call, compiler, modes),
+    }
     for transform in transforms:
-        with torch.enable_grad(), failing_as(f"{call.name}: {transform}"):
+        with torch.enable_grad(), interpreter_with_bfloat16(), failing_as(f"{call.name}: {transform}"):
             checks[transform](call)
 
 
-def _results(call: FlatCall, tensors: Sequence[Tensor], seeds: Callable[..., Any] = normal_cotangents) -> Tensors:
+def _results(call: FlatCall, tensors: Sequence[Tensor], cotangents: Callable[..., Any] = normal_cotangents) -> Tensors:
     """The outputs, then the gradients."""
     leaves = call.leaves(tensors)
     outputs = call(*leaves)
-    return *outputs, *gradients(outputs, leaves, seeds(outputs))
+    return *outputs, *gradients(outputs, leaves, cotangents(outputs))
 
 
 def _result_names(call: FlatCall, results: Tensors) -> list[str]:
@@ -67,11 +85,16 @@ def _result_names(call: FlatCall, results: Tensors) -> list[str]:
 
 def _assert_close(names: Sequence[str], actual: Tensors, expected: Tensors, inputs: Tensors) -> None:
     """A transform may reorder sums and move roundings, so this is looser than the check of a backend."""
-    precision = Precision.of((*inputs, *expected), rounds_once=False)
+    precision = Precision.of((*inputs, *expected), rounds_inside=True)
     for name, found, wanted in zip(names, actual, expected, strict=True):
         if found.dtype != wanted.dtype:
             raise Mismatch(f"{name} has dtype {found.dtype}, expected {wanted.dtype}")
-        allowed = 2 * slack(precision, wanted) + 16 * precision.arithmetic if wanted.is_floating_point() else 0.0
+        check_alike(name, found, wanted)
+        allowed = None
+        if has_tolerance(wanted):
+            # Neither side is exact, and no noisy run tells how much cancels, so the whole tensor's size stands in.
+            noise = precision.total * magnitude(wanted) + 4 * precision.arithmetic
+            allowed = tolerances(wanted.detach().cpu().flatten(), wanted.dtype, precision, (), noise)
         if (worst := deviation(name, found, wanted, allowed)).ratio > 1:
             raise Mismatch(str(worst))
 
@@ -100,13 +123,13 @@ def _vmap(call: FlatCall) -> None:
         i: [call.tensors[i] * (1 - random_like(call.tensors[i], generator).sigmoid() / 2) for _ in range(_SAMPLES)]
         for i in floats
     }
-    seeds = tuple(seed for seed in normal_cotangents(call(*call.tensors)) if seed is not None)
+    cotangents = tuple(tensor for tensor in normal_cotangents(call(*call.tensors)) if tensor is not None)
 
     def results(*tensors: Tensor) -> Tensors:
-        if not seeds:
+        if not cotangents:
             return *call(*tensors), *(torch.zeros_like(tensors[i]) for i in call.varied)
         pullback = torch.func.vjp(call.as_function_of_varied(tensors), *(tensors[i] for i in call.varied))[1]
-        return *call(*tensors), *pullback(seeds)
+        return *call(*tensors), *pullback(cotangents)
 
     patterns = [dict.fromkeys(floats, 0), {i: call.tensors[i].ndim for i in floats}]
     patterns += [{i: min(1, call.tensors[i].ndim)} for i in floats]
@@ -127,14 +150,14 @@ def _adjoint(call: FlatCall) -> None:
     values = function(*point)
     if not values:
         return
-    seeds = tuple(random_like(value, generator) for value in values)
-    grads = torch.func.vjp(function, *point)[1](seeds)
+    cotangents = tuple(random_like(value, generator) for value in values)
+    grads = torch.func.vjp(function, *point)[1](cotangents)
     for position, (i, gradient) in enumerate(zip(call.varied, grads, strict=True)):
         direction = direction_for(tensors[i], generator)
         tangents = tuple(direction if j == position else torch.zeros_like(x) for j, x in enumerate(point))
-        pushed = torch.func.jvp(function, point, tangents)[1]
-        forward, reverse = dot(seeds, pushed), dot([gradient], [direction])
-        tolerance = 1e-9 * norm(pushed) + 1e-12 * (1 + norm([value.nan_to_num(0, 0, 0) for value in values]))
+        output_tangents = torch.func.jvp(function, point, tangents)[1]
+        forward, reverse = dot(cotangents, output_tangents), dot([gradient], [direction])
+        tolerance = 1e-9 * norm(output_tangents) + 1e-12 * (1 + norm([value.nan_to_num(0, 0, 0) for value in values]))
         if not abs(forward - reverse) <= tolerance:
             raise Mismatch(f"along {call.names[i]}, <u, JVP(v)> is {forward:.9g} but <VJP(u), v> is {reverse:.9g}")
 
@@ -148,7 +171,7 @@ def _compiled(fn: Callable[..., Any], compiler: str) -> Callable[..., Any]:
     return torch.compile(fresh, backend=compiler, fullgraph=True, dynamic=False)
 
 
-def _compile(call: FlatCall, compiler: str) -> None:
+def _compile(call: FlatCall, compiler: str, modes: Sequence[str]) -> None:
     compiled = copy.copy(call)
     compiled.fn = _compiled(call.fn, compiler)
     expected = _results(call, call.tensors)
@@ -158,7 +181,7 @@ def _compile(call: FlatCall, compiler: str) -> None:
     function = call.as_function_of_varied(call.tensors)
     # Copies, because torch cannot compile a jvp of a view.
     point = tuple(call.tensors[i].clone(memory_format=torch.contiguous_format) for i in call.varied)
-    if function(*point):
+    if "fwd" in modes and function(*point):
         tangents = tuple(random_like(tensor, generator) for tensor in point)
         expected = torch.func.jvp(function, point, tangents)[1]
         with dual_level_restored():

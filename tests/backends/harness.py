@@ -1,6 +1,6 @@
 """Running a call on one target."""
 
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import torch
 
@@ -8,7 +8,6 @@ import hmops
 from hmops.testing import compare_backends
 from hmops.testing._catalogue import Draw
 from hmops.testing._flat import FlatCall, gradients, map_tensors
-from hmops.testing._poison import poisoned_memory
 
 
 class RightlyDeclined(Exception):
@@ -38,17 +37,26 @@ class Harness:
     @contextmanager
     def forced(self):
         try:
-            with hmops.backend(self.target.backend), poisoned_memory():
+            with hmops.backend(self.target.backend), _empty_gives_nan():
                 yield
         except hmops.BackendError as error:
             self.confirm_decline(str(error))
             raise RightlyDeclined from error
 
     def check(self, op, *args, cotangents=None, **kwargs):
-        """Forward and backward against the float64 reference, with no input changed and no memory left unwritten."""
-        (comparison,) = compare_backends(
-            op, self.place(args), self.place(kwargs), backends=[self.target.backend], cotangents=cotangents
-        )
+        """Forward and backward against the float64 reference, with no input changed and no memory left unwritten.
+
+        test_catalogue.py has the variants, as tests of their own.
+        """
+        with _empty_gives_nan() if self.target.backend == "reference" else nullcontext():  # the kit guards only kernels
+            (comparison,) = compare_backends(
+                op,
+                self.place(args),
+                self.place(kwargs),
+                backends=[self.target.backend],
+                cotangents=cotangents,
+                variants=False,
+            )
         if comparison.exception is not None:
             raise comparison.exception
         assert not comparison.failed, str(comparison)
@@ -65,9 +73,20 @@ class Harness:
         with self.forced():
             leaves = call.leaves(call.tensors)
             outputs = call(*leaves)
-            seeds = [torch.ones_like(output) for output in outputs] if cotangents is None else self.place(cotangents)
-            grads = gradients(outputs, leaves, seeds)
+            given = [torch.ones_like(output) for output in outputs] if cotangents is None else self.place(cotangents)
+            grads = gradients(outputs, leaves, given)
         return map_tensors(lambda tensor: tensor.detach().cpu(), (outputs, grads))
+
+
+@contextmanager
+def _empty_gives_nan():
+    """torch does that in its deterministic mode."""
+    mode = torch.get_deterministic_debug_mode()
+    torch.set_deterministic_debug_mode(mode or "warn")
+    try:
+        yield
+    finally:
+        torch.set_deterministic_debug_mode(mode)
 
 
 def _with_strides(tensor, device):

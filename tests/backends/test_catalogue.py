@@ -46,8 +46,8 @@ def test_more_tokens_than_a_tile(on, record):
 @pytest.mark.parametrize("arrange", [sliced, padded])
 def test_strided_operands_and_cotangents(on, record, arrange):
     def cotangents(outputs):
-        seeds = [torch.randn_like(out) if out.requires_grad else None for out in outputs]
-        return [seed if seed is None or seed.ndim == 0 else arrange(seed) for seed in seeds]
+        normal = [torch.randn_like(out) if out.requires_grad else None for out in outputs]
+        return [tensor if tensor is None or tensor.ndim == 0 else arrange(tensor) for tensor in normal]
 
     on.check(record.call, *map(arrange, record.args(on.dtype)), cotangents=cotangents)
 

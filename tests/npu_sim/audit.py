@@ -27,7 +27,7 @@ _ON_THE_AI_CORE = {
     "scatter_add": _UP_TO_INT32,
 }
 # The tests and the test kit, which make operands and read results back, as any user may.
-_NOT_AUDITED = re.compile(r"tests/|hmops/(testing/|cli/|core/noise\.py|ops/\w+/cases\.py)")
+_NOT_AUDITED = re.compile(r"tests/|hmops/(testing/|cli/|tolerance/|ops/\w+/cases\.py)")
 
 
 class Finding(NamedTuple):

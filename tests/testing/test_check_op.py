@@ -79,5 +79,5 @@ def test_a_false_saved_for_is_found():
     op = hmops.define_op(
         fresh_name(), product, lambda d_y, a, b: (d_y * b, d_y * a), lambda a: a, saved_for={"a": ["a"]}
     )
-    with pytest.raises(AssertionError, match="with respect to b"):
+    with pytest.raises(AssertionError, match="with a frozen: the gradient of b"):
         check_op(op, st.just((torch.ones(2), torch.ones(2))))

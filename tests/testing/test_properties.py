@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 import hmops
 from hmops.kernels.cpu import extension
 from hmops.testing import check_backends, check_grads, check_transforms, strategies
-from hmops.testing._backends import Trial
 from hmops.testing._flat import FlatCall, normal_cotangents
+from hmops.testing._kernel_check import KernelCheck
 from tests.testing.profiles import OPS, each_op, profile
 
 KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -26,15 +26,15 @@ def stride_0(outputs):
 
 
 def column_major(outputs):
-    return [seed if seed is None or seed.ndim < 2 else seed.mT.contiguous().mT for seed in dense(outputs)]
+    return [t if t is None or t.ndim < 2 else t.mT.contiguous().mT for t in dense(outputs)]
 
 
 def first_only(outputs):
-    return [seed if i == 0 else None for i, seed in enumerate(dense(outputs))]
+    return [tensor if i == 0 else None for i, tensor in enumerate(dense(outputs))]
 
 
 def all_but_first(outputs):
-    return [None if i == 0 < len(outputs) - 1 else seed for i, seed in enumerate(dense(outputs))]
+    return [None if i == 0 < len(outputs) - 1 else tensor for i, tensor in enumerate(dense(outputs))]
 
 
 cotangent_styles = st.sampled_from([dense, stride_0, column_major, first_only, all_but_first])
@@ -53,10 +53,10 @@ def test_kernels(op):
     @profile(60)
     @given(hard_calls(op), cotangent_styles)
     def run(call, cotangents):
-        trial = Trial(FlatCall(call, (), None), cotangents, rounds_once=True)
+        check = KernelCheck(FlatCall(call, (), None), make_cotangents=cotangents)
         for isa in isas:
             with extension.using(isa):
-                comparison = trial.compare("cpu")
+                comparison = check.compare("cpu")
             assert comparison.declined is None
             assert not comparison.failed, f"{isa}: {comparison}"
 
@@ -68,7 +68,7 @@ def test_fallback(op):
     @profile(20, 0.1)
     @given(hard_calls(op), cotangent_styles)
     def run(call, cotangents):
-        check_backends(call, backends=["reference"], cotangents=cotangents)
+        check_backends(call, backends=["reference"], cotangents=cotangents, variants=False)
 
     run()
 
