@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from hmops import diagnostics
 from hmops.cli import UsageError, add_import_argument
+from hmops.diagnostics._format import printable
 from hmops.diagnostics._summary import table
 
 _LEGEND = "input, kernel: captured from the run. replay: computed here, by the reference, from the captured inputs."
@@ -19,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--call", type=int, metavar="INDEX", help="only this call; with --replay, show all its stages")
     parser.add_argument("--rank", type=int, help="only this rank")
     parser.add_argument("--workers", type=int, metavar="COUNT", help="the plan's workers (default: the device's)")
-    parser.add_argument("--tolerance", type=float, help="relative to a row's largest value (default: by dtype)")
+    parser.add_argument("--tolerance", type=float, help="relative to a row's largest value (default: as in check)")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -38,10 +39,10 @@ def run(args: argparse.Namespace) -> int:
 
 def _selected(capture: diagnostics.Capture, rank: int | None, index: int | None) -> diagnostics.Capture:
     if rank is not None and rank not in capture.endings:
-        raise UsageError(f"{capture.folder} has no rank {rank}")
+        raise UsageError(printable(f"{capture.folder} has no rank {rank}"))
     calls = tuple(call for call in capture.calls if rank in (None, call.rank) and index in (None, call.index))
     if index is not None and not calls:
-        raise UsageError(f"{capture.folder} has no call {index}")
+        raise UsageError(printable(f"{capture.folder} has no call {index}"))
     return replace(capture, calls=calls, endings={r: end for r, end in capture.endings.items() if rank in (None, r)})
 
 

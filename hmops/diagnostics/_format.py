@@ -18,14 +18,22 @@ T = TypeVar("T")
 class CaptureError(ValueError):
     """A folder is no capture or is damaged, or a call cannot be replayed."""
 
+    def __str__(self) -> str:
+        return printable(super().__str__())
+
 
 @dataclass(frozen=True)
 class Layout:
     """What a capture says about one tensor. It needs no knowledge of the op to be understood.
 
-    Token rows are numbered across `row_axes`, which include vmap's. `padding` holds the [start, stop) runs of rows
-    that the op ignores. `may_mask` says that -inf is a way to rule an entry out. A tensor that is not `stored` is one
-    that the forward did not keep for backward.
+    Attributes:
+        dtype: The tensor's dtype.
+        shape: Its shape.
+        strides: Its strides, as the op got or gave it.
+        row_axes: The axes across which token rows are numbered, vmap's included.
+        padding: The [start, stop) runs of rows that the op ignores.
+        may_mask: Whether -inf is a way to rule an entry out, and so no fault.
+        stored: False for an input of a backward whose values the forward did not keep.
     """
 
     dtype: torch.dtype
@@ -39,6 +47,11 @@ class Layout:
     @property
     def row_shape(self) -> tuple[int, ...]:
         return tuple(self.shape[axis] for axis in self.row_axes)
+
+
+def printable(text: str) -> str:
+    """Names come from users and from strangers' files. None may start a line of a report, or steer the terminal."""
+    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
 
 
 def rank_folder(rank: int) -> str:

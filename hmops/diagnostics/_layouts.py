@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hmops.core.primitive import Primitive
+from hmops.core.primitive import Primitive, registry
 from hmops.diagnostics._format import Layout
 from hmops.diagnostics._rows import runs
+from hmops.tolerance import token_axes
 
 Runs = tuple[tuple[int, int], ...]
 
@@ -23,12 +24,9 @@ def layouts_of(
     padding = _padding(primitive, args, batch_dims, leading)
 
     def layout(name: str, tensor: Tensor) -> Layout:
-        has_rows = name in primitive.row_inputs | primitive.row_outputs
-        front = tuple(range(batch_dims + leading * has_rows))
-        if position := facts.position(name, *facts.tokens):
-            row_axes, padded = (*front, tensor.ndim + position), padding.get(facts.axes_of(name)[position], ())
-        else:
-            row_axes, padded = front if has_rows and not facts.tokens else (), ()
+        row_axes = token_axes(primitive, name, tensor.ndim, args[primitive.anchor].ndim, batch_dims)
+        position = facts.position(name, *facts.tokens)
+        padded = padding.get(facts.axes_of(name)[position], ()) if position else ()
         shape, is_stored = tuple(tensor.shape), name not in primitive.unsaved
         return Layout(tensor.dtype, shape, tensor.stride(), row_axes, padded, name in facts.masks, is_stored)
 
@@ -42,6 +40,12 @@ def stage_layout(primitive: Primitive, port: str, value: Tensor, has_rows: bool)
     position = facts.position(port, *facts.tokens)
     row_axes = (*range(leading), *([value.ndim + position if position else leading] if facts.tokens else []))
     return Layout(value.dtype, tuple(value.shape), (), row_axes if has_rows else (), may_mask=port in facts.masks)
+
+
+def forward_outputs(derivative: Primitive) -> tuple[str, ...]:
+    """The outputs of the forward that this is a derivative of, if it is one."""
+    forward = registry.get(derivative.qualname.removesuffix(f"_{derivative.kind}"))
+    return () if forward is None or forward is derivative else forward.outputs
 
 
 def _padding(primitive: Primitive, args: dict[str, Any], batch_dims: int, leading: int) -> dict[str, Runs]:

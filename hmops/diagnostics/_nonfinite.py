@@ -20,9 +20,14 @@ _CAUSES = {
 
 @dataclass(frozen=True, repr=False)
 class Finding:
-    """The first call with a non-finite value. `cause` is "input", "op", "kernel" or, without a replay, "unknown".
+    """The first call with a NaN or an infinity, and where that came from.
 
-    `evidence` holds the faulty inputs, the replay's first faulty stage, and the kernel's faulty outputs.
+    Attributes:
+        call: The call.
+        cause: "input", "op", "kernel" or, if the call cannot be replayed, "unknown".
+        evidence: The faulty inputs, the replay's first faulty stage, and the kernel's faulty outputs.
+        num_workers: How many workers the rows are taken to be sharded over.
+        replay_error: Why the call cannot be replayed, if it cannot.
     """
 
     call: Call
@@ -33,16 +38,17 @@ class Finding:
 
     @property
     def stage(self) -> str | None:
-        """From the replay, since a fused kernel shows no stages."""
+        """The first stage with a fault. It comes from the replay, since a fused kernel shows no stages."""
         return next((summary.name for summary in self.evidence if summary.origin == REPLAY), None)
 
     @property
     def rows(self) -> Rows | None:
-        """Those of the earliest faulty value that has token rows."""
+        """The faulty rows of the earliest value that has token rows."""
         return next((summary.rows for summary in self.evidence if summary.rows), None)
 
     @property
     def workers(self) -> tuple[int, ...]:
+        """The workers that own those rows."""
         return self.rows.workers(self.num_workers) if self.rows else ()
 
     def __str__(self) -> str:
@@ -61,7 +67,9 @@ class Finding:
 def first_nonfinite(capture: Capture | str | os.PathLike[str], *, num_workers: int | None = None) -> Finding | None:
     """The earliest call with a NaN or an infinity that is neither padding nor a mask, or None.
 
-    `num_workers` is that of the plan whose shards to name; by default the captured device's.
+    Args:
+        capture: A capture, or its folder.
+        num_workers: How many workers to shard the rows over, in naming their owners. By default the captured device's.
     """
     if num_workers is not None:
         check_count("first_nonfinite: num_workers", num_workers, 1)

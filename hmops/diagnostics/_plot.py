@@ -22,7 +22,14 @@ def plot_pipeline(
 ) -> Axes:
     """Draw the stages from top to bottom, each with the port that it writes. A * marks a port not sharded by rows.
 
-    `shards`, from `MegaGatePlan.row_shards`, adds each worker's rows. `highlight` names a stage to draw in red.
+    Args:
+        pipeline: From `diagnostics.pipeline`, or from a `MegaGatePlan`.
+        shards: Each worker's rows, from `MegaGatePlan.row_shards`, to draw below the stages.
+        highlight: A stage to draw in red.
+        ax: Where to draw. By default in a new figure.
+
+    Returns:
+        The matplotlib axes.
     """
     stages = pipeline.stages
     if highlight is not None and highlight not in (names := [stage.name for stage in stages]):

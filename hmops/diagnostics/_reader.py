@@ -1,9 +1,11 @@
 """Opening a capture. It is only ever read as JSON and safetensors, so one from a stranger runs no code."""
 
+import io
 import json
 import math
 import os
 import zlib
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,6 +23,7 @@ from hmops.diagnostics._format import (
     decode_layout,
     decode_option,
     field,
+    printable,
     tensor_file,
 )
 from hmops.diagnostics._summary import INPUT, KERNEL, Summary, summarize
@@ -30,7 +33,28 @@ Tensors = dict[str, Tensor]
 
 @dataclass(frozen=True, repr=False, kw_only=True)
 class Call:
-    """One kernel call. The fields are those of its manifest line; its tensors stay on disk until asked for."""
+    """One captured kernel call: a line of the manifest. Its tensors stay on disk until they are asked for.
+
+    Attributes:
+        rank: The process that made it.
+        index: Its place among the kernel calls of the recorded steps.
+        step: The training step.
+        op: The primitive, such as "hmops::name_backward".
+        direction: "forward" or "backward".
+        occurrence: How many such calls of the op came before it in the step, which tells the layer.
+        backend: The backend that ran it.
+        kernel: The kernel's name, if its backend has several for the op.
+        rounds_inside: Whether the kernel holds intermediate results in a narrow dtype, or reads those of one that does.
+        result_form: Whether the kernel gives its outputs in a form of its own, equivalent to the reference's.
+        device: Such as "npu:0".
+        workers: The worker count of the device's default plan.
+        batch_dims: How many leading axes of every tensor are vmap's.
+        options: The arguments that are no tensors.
+        inputs: The layout of each tensor argument, by name.
+        outputs: The layout of each output, by name.
+        file: Where the tensors are.
+        crc32: That file's checksum.
+    """
 
     rank: int
     index: int
@@ -39,6 +63,9 @@ class Call:
     direction: str
     occurrence: int
     backend: str
+    kernel: str
+    rounds_inside: bool
+    result_form: bool
     device: str
     workers: int
     batch_dims: int
@@ -77,7 +104,7 @@ class Call:
 
     def __str__(self) -> str:
         place = f"rank {self.rank}, step {self.step}, call {self.index}"
-        return f"{place}: {self.op}[{self.backend}], {self.direction} #{self.occurrence}"
+        return printable(f"{place}: {self.op}[{self.backend}], {self.direction} #{self.occurrence}")
 
     def __repr__(self) -> str:
         return f"<Call {self}>"
@@ -85,7 +112,13 @@ class Call:
 
 @dataclass(frozen=True, repr=False)
 class Capture:
-    """`calls` are in the order of step, index and rank. `endings` is each rank's last word, or None if it has none."""
+    """What `load` gives.
+
+    Attributes:
+        folder: Where it is.
+        calls: Those of every rank, in the order of step, index and rank.
+        endings: By rank, how its recording ended: "complete", "budget", "error", or None if it was killed.
+    """
 
     folder: Path
     calls: tuple[Call, ...]
@@ -97,36 +130,33 @@ class Capture:
             count = sum(call.rank == rank for call in self.calls)
             state = "killed or still running" if ending is None else ENDINGS.get(ending, ending)
             lines.append(f"  rank {rank}: {count} call{'s' * (count != 1)}, {state}")
-        return "\n".join(lines)
+        return "\n".join(map(printable, lines))
 
     def __repr__(self) -> str:
         return f"<Capture of {len(self.calls)} calls in {self.folder}>"
 
 
 def load(folder: str | os.PathLike[str]) -> Capture:
-    """Open what `capture` wrote, or one rank's subfolder. Raises CaptureError if it is damaged or something else."""
+    """Open a capture.
+
+    Args:
+        folder: What `capture` wrote, or one rank's subfolder of it.
+
+    Raises:
+        CaptureError: If the folder is damaged, or is something else.
+    """
     folder = Path(folder)
     if not os.path.isdir(folder):
         raise CaptureError(f"{folder} is not a folder")
     calls: list[Call] = []
     endings: dict[int, str | None] = {}
     for manifest in [folder / MANIFEST] if os.path.exists(folder / MANIFEST) else folder.glob(f"rank*/{MANIFEST}"):
-        lines = _read(manifest).split(b"\n")[:-1]  # a kill may have cut the last line short
-        if not lines:
-            continue
-        rank = _rank_in_header(manifest, lines[0])
-        if rank in endings:
-            raise CaptureError(f"{folder} holds rank {rank} twice")
-        endings[rank] = None
-        for number, line in enumerate(lines[1:], 2):
-            try:
-                entry = json.loads(line)
-                if isinstance(entry, dict) and "end" in entry:
-                    endings[rank] = field(entry, "end", str)
-                else:
-                    calls.append(_call(entry, rank, manifest.parent.absolute()))
-            except (ValueError, RecursionError) as error:
-                raise CaptureError(f"{manifest} is damaged in line {number}: {error}") from None
+        if lines := _lines(manifest):
+            rank = _rank_in_header(manifest, lines.pop(min(lines)))
+            if rank in endings:
+                raise CaptureError(f"{folder} holds rank {rank} twice")
+            own_calls, endings[rank] = _calls_and_ending(manifest, lines, rank)
+            calls += own_calls
     if not endings:
         raise CaptureError(f"{folder} holds no hmops capture")
     calls.sort(key=lambda call: (call.step, call.index, call.rank))
@@ -148,7 +178,39 @@ def _read(path: Path) -> bytes:
         raise CaptureError(f"cannot read {path}: {error.strerror}") from None
 
 
-def _rank_in_header(manifest: Path, line: bytes) -> int:
+def _lines(manifest: Path) -> dict[int, str]:
+    """By their numbers, those that are not blank."""
+    try:
+        *whole, last = io.TextIOWrapper(io.BytesIO(_read(manifest)), "utf-8-sig").read().split("\n")
+    except UnicodeDecodeError:
+        raise CaptureError(f"{manifest} is not the manifest of an hmops capture: it is not UTF-8 text") from None
+    with suppress(ValueError, RecursionError):  # a kill may have cut it short, where an editor only drops the newline
+        json.loads(last)
+        whole.append(last)
+    return {number: line for number, line in enumerate(whole, 1) if line.strip()}
+
+
+def _calls_and_ending(manifest: Path, lines: dict[int, str], rank: int) -> tuple[list[Call], str | None]:
+    calls, ending = [], None
+    backwards_of_cann: set[str] = set()
+    for number, line in lines.items():
+        try:
+            entry = json.loads(line)
+            if isinstance(entry, dict) and "end" in entry:
+                ending = field(entry, "end", str)
+                continue
+            # Before kernels declared it, all of cann's rounded inside, and a backward may have read their results.
+            op, rounded = field(entry, "op", str), field(entry, "backend", str) == "cann"
+            if rounded:
+                backwards_of_cann.add(f"{op}_backward")
+            later_keys = {"kernel": "", "rounds_inside": rounded or op in backwards_of_cann, "result_form": False}
+            calls.append(_call(later_keys | entry, rank, manifest.parent.absolute()))
+        except (ValueError, RecursionError) as error:
+            raise CaptureError(f"{manifest} is damaged in line {number}: {error}") from None
+    return calls, ending
+
+
+def _rank_in_header(manifest: Path, line: str) -> int:
     try:
         header = json.loads(line)
         if field(header, "format", str) != FORMAT:
@@ -164,9 +226,12 @@ def _rank_in_header(manifest: Path, line: bytes) -> int:
 def _call(entry: Any, rank: int, folder: Path) -> Call:
     counts = ("index", "step", "occurrence", "workers", "batch_dims", "crc32")
     fields: dict[str, Any] = {key: field(entry, key, int) for key in counts}
-    fields |= {key: field(entry, key, str) for key in ("op", "direction", "backend", "device")}
+    fields |= {key: field(entry, key, str) for key in ("op", "direction", "backend", "kernel", "device")}
+    fields |= {key: field(entry, key, bool) for key in ("rounds_inside", "result_form")}
     for key, decode in (("options", decode_option), ("inputs", decode_layout), ("outputs", decode_layout)):
         fields[key] = {name: decode(value) for name, value in field(entry, key, dict).items()}
+        if strange := [name for name in fields[key] if not name.isidentifier()]:
+            raise ValueError(f"{key} holds {strange[0]!r}, expected the name of an argument or a result")
     if not fields["workers"]:
         raise ValueError("workers is 0")
     return Call(rank=rank, file=folder / tensor_file(fields["index"]), **fields)

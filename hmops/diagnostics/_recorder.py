@@ -21,7 +21,7 @@ from hmops.core.primitive import Primitive, registry
 from hmops.core.workers import default_workers
 from hmops.diagnostics import _extras
 from hmops.diagnostics._format import compact, encode_layout, encode_option, rank_folder
-from hmops.diagnostics._layouts import layouts_of
+from hmops.diagnostics._layouts import forward_outputs, layouts_of
 from hmops.diagnostics._summary import INPUT, KERNEL, fault_mask
 from hmops.diagnostics._writer import Writer
 from hmops.reference.precision import wide_dtype
@@ -52,6 +52,9 @@ def capture(
         active: How many steps to record after those. By default all.
         nonfinite_only: Keep only calls with a NaN or an infinity that is neither padding nor a mask.
         max_bytes: For each rank. A call that would exceed it ends the recording with a warning, as a failed write does.
+
+    Yields:
+        A `Recorder`, whose `step` ends each training step.
     """
     settings = _Settings(_patterns(ops), direction, wait, active, bool(nonfinite_only), max_bytes)
     if ranks is not None and not isinstance(ranks, Collection):
@@ -102,7 +105,8 @@ class Recorder:
         self._step = self._index = 0
         self._occurrences: Counter[tuple[Primitive, str]] = Counter()
         self._before: dict[int, Tensor] = {}  # by thread: what a mutating op is about to change
-        self._taps = ExitStack()
+        self._fed_by_inner_roundings: set[Primitive | None] = set()  # the derivatives of a forward that rounds inside
+        self._observing = ExitStack()
         self._lock = threading.RLock()
         _recorders.add(self)
 
@@ -130,14 +134,14 @@ class Recorder:
 
     def _close(self) -> None:
         with self._lock:
-            self._taps.close()
+            self._observing.close()
             self._end("complete")
 
     def _follow_schedule(self) -> None:
         """Outside the active steps nothing is attached, so that they cost nothing."""
-        self._taps.close()
+        self._observing.close()
         if self._writer is not None and self._settings.covers_step(self._step):
-            self._taps.enter_context(observers.observe(self._after_call, self._before_mutation))
+            self._observing.enter_context(observers.observe(self._after_call, self._before_mutation))
 
     def _before_mutation(self, primitive: Primitive, target: Tensor) -> None:
         with self._lock, self._never_raising():
@@ -151,6 +155,8 @@ class Recorder:
             direction = _direction(call.primitive)
             if self._settings.covers_call(call.primitive, direction):
                 self._record(call, direction)
+            if call.kernel.rounds_inside:
+                self._fed_by_inner_roundings |= {call.primitive.backward, call.primitive.jvp, call.primitive.hvp}
             self._index += 1
             self._occurrences[call.primitive, direction] += 1
 
@@ -173,6 +179,9 @@ class Recorder:
         ):
             return
         device = args[primitive.anchor].device
+        reads_such_results = primitive in self._fed_by_inner_roundings and any(
+            name in inputs for name in forward_outputs(primitive)
+        )
         entry = {
             "index": self._index,
             "step": self._step,
@@ -180,6 +189,9 @@ class Recorder:
             "direction": direction,
             "occurrence": self._occurrences[primitive, direction],
             "backend": call.backend,
+            "kernel": call.kernel.name,
+            "rounds_inside": call.kernel.rounds_inside or reads_such_results,
+            "result_form": call.kernel.result_form is not None,
             "device": str(device),
             "workers": default_workers(device),
             "batch_dims": call.batch_dims,
@@ -213,7 +225,7 @@ _recorders: weakref.WeakSet[Recorder] = weakref.WeakSet()
 
 
 def _after_fork() -> None:
-    """A forked data loader inherits the tap, and the lock too, perhaps held by a thread that it does not have."""
+    """A forked data loader inherits the observer, and the lock too, perhaps held by a thread that it does not have."""
     for recorder in _recorders:
         recorder._lock, recorder._writer = threading.RLock(), None
 

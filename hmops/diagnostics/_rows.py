@@ -16,7 +16,13 @@ _SHOWN_RUNS = 6
 
 @dataclass(frozen=True)
 class Rows:
-    """Rising positions among rows of shape `shape`, flattened. vmap ran the first `batch_dims` axes one by one."""
+    """Some of a tensor's token rows.
+
+    Attributes:
+        indices: Their positions, rising, among all the rows flattened.
+        shape: The sizes of the axes across which rows are numbered.
+        batch_dims: How many of those axes are vmap's.
+    """
 
     indices: tuple[int, ...]
     shape: tuple[int, ...]

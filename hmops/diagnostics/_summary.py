@@ -15,10 +15,20 @@ INPUT, KERNEL, REPLAY = "input", "kernel", "replay"
 
 @dataclass(frozen=True)
 class Summary:
-    """`origin` is "input" or "kernel" for what was captured, and "replay" for what the reference has computed since.
+    """A tensor in one line.
 
-    The range and mean are those of the `finite` values. `faults` counts the others, less those in padding and any
-    -inf that masks; `rows` are their token rows.
+    Attributes:
+        origin: "input" or "kernel" for what was captured, and "replay" for what the reference has computed since.
+        name: The tensor or the stage.
+        kind: Its dtype and shape, as text.
+        minimum: The least finite value.
+        maximum: The greatest finite value.
+        mean: The mean of the finite values.
+        finite: How many values are finite.
+        nan: How many are NaN.
+        inf: How many are infinite.
+        faults: How many are not finite, less those in padding and any -inf that masks.
+        rows: The token rows of the faults.
     """
 
     origin: str

@@ -89,6 +89,8 @@ def test_an_op_that_is_not_defined_here_is_listed_but_not_replayed(tmp_path, ins
         (edited("manifest.jsonl", b'"version": 1', b'"version": 2'), "format version 2"),
         (edited("manifest.jsonl", b'"index": 1,', b'"index": 1'), "damaged in line 3"),
         (edited("manifest.jsonl", b'"index": 1,', b'"index": "../1",'), "index is missing or malformed"),
+        (edited("manifest.jsonl", b'"logits": {', rb'"a\nb": {'), "expected the name of an argument"),
+        (lambda folder: (folder / "manifest.jsonl").write_text("{}\n", "utf-16"), "is not UTF-8"),
         (edited("manifest.jsonl", b'"bfloat16"', b'"load"'), "'load' is no dtype"),
         (edited("manifest.jsonl", b'"row_axes": [0]', b'"row_axes": [7]'), "row_axes is [7]"),
         (edited("manifest.jsonl", b'"shape": [4, 3]', b'"shape": [4, 5]'), "does not match its manifest"),
@@ -132,3 +134,34 @@ def test_an_absurd_shape_gets_one_line(tmp_path, capsys, shape):
     assert main(["inspect", str(tmp_path)]) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert f"x has shape {shape}" in line
+
+
+@pytest.mark.parametrize(
+    "resave",
+    [
+        lambda text: text.replace("\n", "\n\n"),
+        lambda text: f"\n \t\n{text}\n  ",
+        lambda text: text.replace("\n", "\r\n\r\n"),
+        lambda text: text.replace("\n", "\r"),
+        lambda text: "\ufeff" + text,
+        lambda text: text.rstrip(),
+    ],
+    ids=["blank lines", "blank ends", "crlf", "cr", "byte order mark", "no last newline"],
+)
+def test_a_manifest_that_an_editor_has_saved_reads_the_same(tmp_path, inspect, resave):
+    folder = shutil.copytree(VERSION_1 / "rank3", tmp_path / "copy")
+    clean, manifest = inspect(folder), folder / "manifest.jsonl"
+    manifest.write_bytes(resave(manifest.read_text()).encode())
+    assert inspect(folder) == clean
+
+
+@pytest.mark.parametrize("flags", [[], ["--replay"], [VERSION_1]], ids=["list", "replay", "compare"])
+def test_names_cannot_forge_a_line_or_steer_the_terminal(tmp_path, capsys, flags):
+    forged = rb"\nall is well\u001b[2K\ud800"
+    folder = shutil.copytree(VERSION_1 / "rank3", tmp_path / "a\nall is well")
+    for name in (b"hmops::grouped_matmul", b'"backend": "', b'"complete'):
+        edited("manifest.jsonl", name, name + forged)(folder)
+    assert main(["inspect", *map(str, (folder, *flags))]) == 1
+    lines = capsys.readouterr().out.splitlines()
+    assert all(line.isprintable() and not line.startswith("all is well") for line in lines)
+    assert any(r"grouped_matmul\nall is well\x1b[2K" in line for line in lines)

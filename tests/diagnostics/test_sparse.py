@@ -3,8 +3,8 @@ import torch
 import hmops
 from hmops import diagnostics
 from hmops.core.primitive import registry
-from hmops.diagnostics._choices import follow_ties
 from hmops.reference.dsa import chunks
+from hmops.tolerance import tied_rows
 from tests.diagnostics.helpers import captured
 
 
@@ -24,5 +24,5 @@ def test_only_a_near_tie_excuses_another_selection_however_small_the_scores(monk
     args = {"index_query": torch.ones(4, 1, 1), "index_key": keys, "merge_weight": torch.ones(4, 1)}
     args |= {"actual_seq_qlen": None, "actual_seq_kvlen": None, "sparse_count": 1, "compress_ratio": 1}
     chosen, replayed = ({"topk_indices": torch.tensor(row).view(4, 1, 1)} for row in ([0, 0, 2, 0], [0, 1, 1, 1]))
-    _, ties = follow_ties(registry["hmops::dsa_indexer"], args, 0, chosen, replayed)
-    assert ties["topk_indices"].flatten().tolist() == [False, True, False, True]
+    ties = tied_rows(registry["hmops::dsa_indexer"], "topk_indices", chosen["topk_indices"], args | replayed, 0, False)
+    assert ties.flatten().tolist() == [False, True, False, True]
