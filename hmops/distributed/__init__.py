@@ -1,4 +1,4 @@
-"""DTensor rules for every op, and expert parallelism. Nothing here is public: see docs/guides/distributed.md."""
+"""DTensor rules, and expert and context parallelism. Nothing here is public: see docs/guides/distributed.md."""
 
 import importlib
 

@@ -6,6 +6,7 @@ from hmops.nn.dsa import IndexerOutput, LightningIndexer
 from hmops.nn.gate import MegaGate
 from hmops.nn.mhc import HyperConnection, HyperHead
 from hmops.nn.moe import GroupedExperts
+from hmops.nn.span import Span
 
 __all__ = [
     "Compressor",
@@ -15,5 +16,6 @@ __all__ = [
     "IndexerOutput",
     "LightningIndexer",
     "MegaGate",
+    "Span",
     "SparseAttention",
 ]

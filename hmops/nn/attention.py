@@ -3,7 +3,6 @@
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hmops.core.checks import check_shape, check_tensor
@@ -12,8 +11,13 @@ from hmops.nn._options import as_flag, as_number, as_size
 from hmops.nn._sharded import reset_layers
 from hmops.nn.compressor import Compressor, Rotary
 from hmops.nn.dsa import LightningIndexer
+from hmops.nn.span import Span, check_span
 from hmops.ops.dsa import dsa_sparse_attention
+from hmops.ops.dsa.attention import attention_op
+from hmops.ops.dsa.documents import token_positions
 from hmops.ops.index_lists import IndexList, as_index_tensor
+from hmops.ops.token_rows import for_each_row
+from hmops.reference.dsa.documents import MOST_KEY_TOKENS
 
 
 class SparseAttention(nn.Module):
@@ -81,16 +85,21 @@ class SparseAttention(nn.Module):
         ends: IndexList | None = None,
         rotary: Rotary | None = None,
         warmup: bool = False,
+        span: Span | None = None,
     ) -> tuple[Tensor, Tensor | None]:
         """The output [B, S, H], and the indexer's loss, which is None in evaluation or with no indexer.
 
         `ends` are the documents' running ends over all B·S tokens. `rotary(x, positions)` rotates [B, S, heads, width]
         by positions [B, S]. In the `warmup` every visible entry is read, and the indexer learns from them all.
+        With a `span`, `hidden_states` and the output are the span's, and the loss is the whole batch's.
         """
         check_tensor("SparseAttention", "hidden_states", hidden_states)
         check_shape("SparseAttention: hidden_states", hidden_states, "B", "S", self.hidden_size)
         ends = None if ends is None else as_index_tensor("SparseAttention", "ends", ends)
-        own_positions = None if rotary is None else _positions(hidden_states, ends)
+        check_span("SparseAttention", span, hidden_states, ends)
+        own_positions = None
+        if rotary is not None:
+            own_positions = token_positions(hidden_states, ends) if span is None else span.positions
 
         def rotated(x: Tensor, positions: Any = own_positions) -> Tensor:
             return x if rotary is None else rotary(x, positions).to(x.dtype)
@@ -100,36 +109,47 @@ class SparseAttention(nn.Module):
         if self.kv_proj is not None and self.kv_norm is not None:
             projected = self.kv_proj(hidden_states).to(self.kv_norm.weight.dtype)
             tokens = rotated(self.kv_norm(projected).to(query.dtype).unsqueeze(2))
+            tokens = tokens if span is None else span.gather(tokens)
         entries: Any = tokens if self.compress_ratio == 1 else None
         if self.compressor is not None:
-            entries = self.compressor(hidden_states, ends=ends, rotary=rotated)
+            entries = self.compressor(hidden_states, ends=ends, rotary=rotated, span=span)
 
-        index: Any = None if self.indexer is None else self.indexer(hidden_states, rotary=rotated, ends=ends)
+        index: Any = None if self.indexer is None else self.indexer(hidden_states, rotary=rotated, ends=ends, span=span)
         indices = None
         if self.indexer is not None and self.top_k is not None and not warmup:
-            indices = self.indexer.select(index, self.top_k, ends=ends)
-        scale, window = self.head_dim**-0.5, self.sliding_window
-        output, maximum, total = dsa_sparse_attention(
-            query, entries, None, None, indices, scale, ends, ends, compress_ratio=self.compress_ratio or 1,
-            window_kv=None if window is None else tokens, sliding_window=window, sinks=self.sinks, from_indexer=True,
-        )  # fmt: skip
+            indices = self.indexer.select(index, self.top_k, ends=ends, span=span)
+        scale = self.head_dim**-0.5
+        output, maximum, total = self._attend(query, entries, tokens, indices, scale, ends, span)
         loss = None
         if self.indexer is not None and self.training:
             loss = self.indexer.sparse_loss(
-                index, query, entries, indices, maximum, total, scale=scale, ends=ends, from_indexer=True
+                index, query, entries, indices, maximum, total, scale=scale, ends=ends, from_indexer=True, span=span
             )
         # The values were rotated too, so turning the output back leaves only their positions relative to the query.
         output = output if own_positions is None else rotated(output, -own_positions)
         return self.out_proj(output.flatten(-2)), loss
 
-
-def _positions(hidden_states: Tensor, ends: Tensor | None) -> Tensor:
-    """Each token's place in its document."""
-    batch, length = hidden_states.shape[:2]
-    if ends is None:
-        return torch.arange(length, device=hidden_states.device).expand(batch, length)
-    count = batch * length
-    ends = ends.to(hidden_states.device, non_blocking=True).clamp(0, count)
-    sizes = F.pad(ends, (1, 0)).diff().int()  # Ascend sums int64 on its slow AI CPU
-    starts = sizes.new_zeros(count + 1).scatter_add(0, ends.long(), sizes).cumsum(0, dtype=torch.int32)
-    return (torch.arange(count, device=hidden_states.device) - starts[:-1]).view(batch, length)
+    def _attend(
+        self,
+        query: Tensor,
+        entries: Tensor | None,
+        tokens: Tensor | None,
+        indices: Tensor | None,
+        scale: float,
+        ends: Tensor | None,
+        span: Span | None,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        ratio, window = self.compress_ratio or 1, self.sliding_window
+        window_kv = None if window is None else tokens
+        if span is None:
+            return dsa_sparse_attention(
+                query, entries, None, None, indices, scale, ends, ends, compress_ratio=ratio, window_kv=window_kv,
+                sliding_window=window, sinks=self.sinks, from_indexer=True,
+            )  # fmt: skip
+        sinks = None if self.sinks is None else for_each_row(self.sinks, query.shape[:1], query.dtype)
+        slots = None if indices is None else indices.unflatten(0, query.shape[:2])
+        output, maximum, total = attention_op(
+            query, entries, None, None, window_kv, sinks, slots, *span.lengths, scale, ratio,
+            window and min(window, MOST_KEY_TOKENS), from_indexer=True,
+        )  # fmt: skip
+        return span.nan_if_refused(output), maximum.flatten(0, 1)[None], total.flatten(0, 1)[None]

@@ -11,7 +11,11 @@ from hmops.nn._base import Device
 from hmops.nn._options import as_number, as_size
 from hmops.nn._sharded import reset_layers
 from hmops.nn.compressor import Compressor
+from hmops.nn.span import Span, check_span
+from hmops.ops.coefficient import weighted_mean
 from hmops.ops.dsa import dsa_dense_indexer_kl_loss, dsa_indexer, dsa_kl_loss
+from hmops.ops.dsa.indexer import indexer_op
+from hmops.ops.dsa.sparse_loss import kl_op
 from hmops.ops.index_lists import IndexList
 
 
@@ -75,6 +79,11 @@ class _CompressedOutput(IndexerOutput):
         raise ValueError("warmup_loss: these keys are compressed. Use the indexer's sparse_loss with no indices.")
 
 
+class _GatheredOutput(IndexerOutput):
+    def warmup_loss(self, *args: Any, **kwargs: Any) -> Tensor:
+        raise ValueError("warmup_loss: these queries are a span's. Use the indexer's sparse_loss with no indices.")
+
+
 class LightningIndexer(nn.Module):
     """Projects tokens to `num_heads` index queries, one shared key and a weight for each head.
 
@@ -125,14 +134,17 @@ class LightningIndexer(nn.Module):
         *,
         rotary: Callable[..., Tensor] | None = None,
         ends: IndexList | None = None,
+        span: Span | None = None,
     ) -> IndexerOutput:
         """`hidden_states` is [B, S, H] or packed [T, H]. `rotary(x)` gives positions to [..., heads, Di].
 
-        Compressed keys need the documents' `ends`, and get their own positions by `rotary(x, positions)`.
+        Compressed keys need the documents' `ends`, and get their own positions by `rotary(x, positions)`. With a
+        `span`, the inputs and the queries are the span's, and the keys are those of the whole rows.
         """
         check_tensor("LightningIndexer", "hidden_states", hidden_states)
         tokens = ("T",) if hidden_states.ndim == 2 else ("B", "S")
         check_shape("LightningIndexer: hidden_states", hidden_states, *tokens, self.hidden_size)
+        check_span("LightningIndexer", span, hidden_states, ends)
         hidden = hidden_states.detach()
         source = hidden if query_states is None else query_states.detach()
         check_shape("LightningIndexer: query_states", source, *hidden.shape[:-1], self.query_size)
@@ -142,15 +154,23 @@ class LightningIndexer(nn.Module):
         if rotary is not None:
             query = rotary(query)
         if self.compress_ratio > 1:
-            key = self.compressor(hidden if hidden.ndim == 3 else hidden[None], ends=ends, rotary=rotary)
+            key = self.compressor(hidden if hidden.ndim == 3 else hidden[None], ends=ends, rotary=rotary, span=span)
             return _CompressedOutput(query, (key if hidden.ndim == 3 else key[0]).to(query.dtype), head_weights)
         key = self.key_norm(self.key_proj(hidden)).unsqueeze(-2)
-        key = key if rotary is None else rotary(key)
-        return IndexerOutput(query, key.to(query.dtype), head_weights)  # autocast may have widened the key
+        key = (key if rotary is None else rotary(key)).to(query.dtype)  # autocast may have widened it
+        return (
+            IndexerOutput(query, key, head_weights)
+            if span is None
+            else _GatheredOutput(query, span.gather(key), head_weights)
+        )
 
-    def select(self, index: IndexerOutput, top_k: int, *, ends: IndexList | None = None) -> Tensor:
+    def select(
+        self, index: IndexerOutput, top_k: int, *, ends: IndexList | None = None, span: Span | None = None
+    ) -> Tensor:
         """`dsa_indexer`'s indices [B·S, 1, K] for this module's output. The documents' `ends` count all B·S tokens."""
         q, k, w = _in_batch_rows(index)
+        if span is not None:
+            return indexer_op(q, k, w, *span.lengths, top_k, self.compress_ratio).flatten(0, 1)
         return dsa_indexer(q, k, w, ends, ends, top_k, compress_ratio=self.compress_ratio)[0]
 
     def sparse_loss(
@@ -168,10 +188,23 @@ class LightningIndexer(nn.Module):
         ends: IndexList | None = None,
         loss_coefficient: float | Tensor = 1.0,
         from_indexer: bool = False,
+        span: Span | None = None,
     ) -> Tensor:
-        """`dsa_kl_loss` against a `dsa_sparse_attention` with these arguments and results."""
+        """`dsa_kl_loss` against a `dsa_sparse_attention` with these arguments and results.
+
+        With a `span` it is the mean over the whole batch, on every rank.
+        """
         teacher = query, key, topk_indices, softmax_max, softmax_sum, query_rope, key_rope
         q, k, w = _in_batch_rows(index)
+        if span is not None:
+            slots = None if topk_indices is None else topk_indices.unflatten(0, q.shape[:2])
+            statistics = (statistic[0].unflatten(0, q.shape[:2]) for statistic in (softmax_max, softmax_sum))
+            learns = torch.is_grad_enabled() and any(operand.requires_grad for operand in index)
+            row_sums = kl_op(
+                q, k, w, query, key, query_rope, key_rope, slots, *statistics, *span.lengths, scale,
+                self.compress_ratio, learns, from_indexer,
+            )  # fmt: skip
+            return weighted_mean(span.nan_if_refused(span.sum(row_sums)), loss_coefficient, q.shape[0] * span.length)
         return dsa_kl_loss(
             q,
             k,

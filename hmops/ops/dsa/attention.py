@@ -8,10 +8,10 @@ from hmops.core.checks import check_floats, check_range
 from hmops.core.define import define_op, open_to_kernels
 from hmops.kernels.interface import Spec
 from hmops.ops.dsa import documents
+from hmops.ops.dsa.batch_layout import BatchLayout
 from hmops.ops.dsa.documents import SPARSE_LENGTHS
 from hmops.ops.dsa.operands import check_both_or_neither, check_indices, check_like, check_ropes, width_of
 from hmops.ops.index_lists import IndexList
-from hmops.ops.token_rows import BatchLayout
 from hmops.reference.dsa import attention as reference
 from hmops.reference.dsa.documents import MOST_KEY_TOKENS, Documents, most_key_tokens
 from hmops.reference.dsa.slots import as_kernel

@@ -7,10 +7,10 @@ from torch import Tensor
 from hmops.core.checks import check_floats, check_range, holds
 from hmops.core.define import define_op
 from hmops.kernels.interface import Spec
+from hmops.ops.dsa.batch_layout import BatchLayout
 from hmops.ops.dsa.documents import MOST_RATIO, check_length_shapes, owned_entries
 from hmops.ops.dsa.exporting import is_known, with_opaque_length
 from hmops.ops.index_lists import IndexList, check_ends
-from hmops.ops.token_rows import BatchLayout
 from hmops.reference.dsa import compress as reference
 from hmops.reference.dsa.documents import Documents, document_of_each
 

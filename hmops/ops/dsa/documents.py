@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from hmops.core.checks import INTEGERS, check_dtype, check_range, check_shape, holds
@@ -67,6 +68,18 @@ def check_sparse_lengths(
         check_ends("actual_seq_kvlen", ends, MOST_KEY_TOKENS if window_kv is None else window_kv.shape[1])
         if entries is not None and (needed := owned_entries(ends, ratio)) > entries.shape[1]:
             raise ValueError(f"{name} has {entries.shape[1]} rows, expected the {needed} that actual_seq_kvlen owns")
+
+
+def token_positions(tokens: Tensor, ends: Tensor | None) -> Tensor:
+    """The place of each of `tokens` [B, S, ...] in its document. `ends` run through all batch rows."""
+    batch, length = tokens.shape[:2]
+    if ends is None:
+        return torch.arange(length, device=tokens.device).expand(batch, length)
+    count = batch * length
+    ends = ends.to(tokens.device, non_blocking=True).clamp(0, count)
+    sizes = F.pad(ends, (1, 0)).diff().int()  # Ascend sums int64 on its slow AI CPU
+    starts = sizes.new_zeros(count + 1).scatter_add(0, ends.long(), sizes).cumsum(0, dtype=torch.int32)
+    return (torch.arange(count, device=tokens.device) - starts[:-1]).view(batch, length)
 
 
 def padding(

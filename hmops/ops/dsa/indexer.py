@@ -7,10 +7,10 @@ from hmops.core.checks import check_range
 from hmops.core.define import define_op
 from hmops.kernels.interface import Spec
 from hmops.ops.dsa import documents
+from hmops.ops.dsa.batch_layout import BatchLayout, merged
 from hmops.ops.dsa.documents import SPARSE_LENGTHS
 from hmops.ops.dsa.operands import check_indexer
 from hmops.ops.index_lists import IndexList
-from hmops.ops.token_rows import BatchLayout, merged
 from hmops.reference.dsa import indexer as reference
 from hmops.reference.dsa.documents import Documents, most_key_tokens
 from hmops.reference.dsa.slots import as_kernel

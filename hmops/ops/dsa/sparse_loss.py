@@ -10,10 +10,10 @@ from hmops.core.define import define_op, open_to_kernels
 from hmops.kernels.interface import Spec
 from hmops.ops.coefficient import check_coefficient, weighted_mean
 from hmops.ops.dsa import documents, indexer
+from hmops.ops.dsa.batch_layout import BatchLayout, unmerged
 from hmops.ops.dsa.documents import SPARSE_LENGTHS
 from hmops.ops.dsa.operands import check_indexer, check_indices, check_like, check_ropes, width_of
 from hmops.ops.index_lists import IndexList
-from hmops.ops.token_rows import BatchLayout, unmerged
 from hmops.reference.dsa import sparse_loss as reference
 from hmops.reference.dsa.losses import backward_from
 from hmops.reference.dsa.slots import as_kernel
