@@ -37,7 +37,7 @@ class _Chunk(NamedTuple):
 
     def teacher(
         self, query: Tensor, key: Tensor, query_rope: Tensor | None, key_rope: Tensor | None
-    ) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
+    ) -> tuple[Tensor, Tensor, Any, Any]:
         return self.queries(query), self.keys(key), self.queries(query_rope), self.keys(key_rope)
 
 

@@ -19,7 +19,8 @@ from hmops.reference.dsa.documents import MOST_KEY_TOKENS, Document, Documents, 
 from hmops.reference.precision import wide
 from hmops.reference.stages import stage
 
-_Arguments, _Result = ParamSpec("_Arguments"), TypeVar("_Result")
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
 
 
 class _State(threading.local):

@@ -1,5 +1,7 @@
 """Sizes under torch.export, whose program must serve every size that its `Dim`s allow and so can have no guard."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -18,7 +20,7 @@ def with_opaque_length(*tensors: Tensor) -> tuple[Tensor, ...]:
 
     torch's ops guard on whether a size such as S // r is 0 or 1, unless they cannot know.
     """
-    length = torch.full((), tensors[0].shape[1], dtype=torch.int64, device="cpu").item()
+    length: Any = torch.full((), tensors[0].shape[1], dtype=torch.int64, device="cpu").item()
     torch._check(length >= 0)
     torch._check(length <= tensors[0].shape[1])
     return tuple(tensor.narrow(1, 0, length) for tensor in tensors)

@@ -124,7 +124,7 @@ def mla(tokens: int = 2048) -> Case:
 
 def sparse_kl(tokens: int = 4096) -> Case:
     indices, scale = _untrained_choice(tokens, 256, 4), 512**-0.5
-    query, key, options = _keys(tokens, 16, 512), _keys(tokens // 4, 1, 512), {"compress_ratio": 4}
+    query, key = _keys(tokens, 16, 512), _keys(tokens // 4, 1, 512)
     _, maximum, total = hmops.dsa_sparse_attention(
         query, key, None, None, indices, scale, None, None, compress_ratio=4, sinks=torch.zeros(16)
     )
@@ -132,7 +132,7 @@ def sparse_kl(tokens: int = 4096) -> Case:
 
     def ours(q: Tensor, k: Tensor, w: Tensor) -> Tensor:
         return hmops.dsa_kl_loss(
-            q, k, w, query, key, indices, maximum, total, None, None, None, None, scale, 1.0, **options
+            q, k, w, query, key, indices, maximum, total, None, None, None, None, scale, 1.0, compress_ratio=4
         )
 
     def eager(q: Tensor, k: Tensor, w: Tensor) -> Tensor:
