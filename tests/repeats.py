@@ -19,6 +19,7 @@ _ANYWHERE = [
     rf"test_transposed_products\[.*{_OTHER_FORMS_OF_AN_OP}",  # whose rules are those of the first form
     r"another_backends_(residuals|backward_follows)\[.*triton-(dsa_dense|\w+-2x512-mla)",  # cpu's residuals are alike
     r"test_built_in_ops_pass\[(?!mhc_pre)",  # test_properties puts every op through the same checks
+    r"test_the_step_agrees_under_inductor",  # the same step still runs under simulated graphs
     # Each whole model is still compiled in one layout, and every model still runs in one process.
     r"test_one_graph_takes_every_length\[(deepseek_v4-packed|deepseek_v32-padded)|test_compiled_with_checkpoints",
     r"test_patched.py::test_(matches_stock|trains_its_indexers)\[(?!deepseek_v4|deepseek_v32)",

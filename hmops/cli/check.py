@@ -6,9 +6,10 @@ from fnmatch import fnmatchcase
 
 import torch
 
-from hmops.cli import UsageError, add_import_argument, info
+from hmops.cli import UsageError, add_import_argument, info, markdown
 from hmops.core.dispatch import backends
 from hmops.core.dispatch.choice import NO_KERNEL
+from hmops.demo.compiling import compare_with_eager, why_no_inductor
 from hmops.testing import Comparison, compare_backends
 from hmops.testing._catalogue import RECORDS, VENDOR_SIZED, Record, example_records
 
@@ -21,6 +22,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("patterns", nargs="*", metavar="CALL", help="names or patterns with a * (default: every call)")
     add_import_argument(parser)
     parser.add_argument("--device", choices=info.DEVICE_TYPES, help="by default the first of these that is present")
+    summary = "also compile a small step, with and without graphs (default: on an NPU or GPU, if no CALL is given)"
+    parser.add_argument("--compile", action=argparse.BooleanOptionalAction, help=summary)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -28,7 +31,7 @@ def run(args: argparse.Namespace) -> int:
     if reason := info.absence(device_type):
         raise UsageError(f"--device {device_type}: {reason.splitlines()[0]}")
     device, records = torch.device(device_type), _records(args.patterns or ["*"])
-    print("```", *info.software(), *info.hardware(device), "```", "", sep="\n")
+    print(markdown.code_block(*info.software(), *info.hardware(device)), end="\n\n")
 
     names = _backends_to_check(device)
     report = _Report(max(len(record.name) for record in records))
@@ -41,6 +44,9 @@ def run(args: argparse.Namespace) -> int:
                 is_users and all(NO_KERNEL in (found.declined or "") and not found.deviations for found in comparisons)
             ):
                 report.add(record, comparisons)
+    is_whole_device_check = device_type != "cpu" and not args.patterns
+    if is_whole_device_check if args.compile is None else args.compile:
+        _check_compiling(device, report)
     report.end()
     if names == [backends.REFERENCE]:
         print(f"No kernel was checked: only the reference is available on {device_type}.")
@@ -72,6 +78,27 @@ def _compare(record: Record, dtype: torch.dtype, device: torch.device, names: Se
         return [Comparison(name, exception=error) for name in names]
 
 
+def _check_compiling(device: torch.device, report: "_Report") -> None:
+    print("\nA small training step under torch.compile, against eager code:\n", flush=True)
+    obstacle = why_no_inductor(device)
+    for mode in ("default", "reduce-overhead"):
+        label = f'mode="{mode}"'
+        if obstacle:
+            report.declined += 1
+            print(f"- {label}: declined, {markdown.code(obstacle)}")
+            continue
+        try:
+            fault, replayed, calls = compare_with_eager(device, mode)
+            verdict = "WRONG" if fault else f"agrees, with {replayed} of its {calls} calls replayed from graphs"
+        except Exception as error:  # a compiler, its tools and the driver each have types of their own
+            fault, verdict = f"raised {type(error).__name__}: {error}", "ERROR"
+        if fault:
+            report.failures.append(f"the step with {label}: {fault}")
+        else:
+            report.agreed += 1
+        print(f"- {label}: {verdict}", flush=True)
+
+
 class _Report:
     """Rows are printed as they come, so that a kernel that ends the process leaves the earlier ones."""
 
@@ -89,7 +116,7 @@ class _Report:
     def add(self, record: Record, comparisons: Sequence[Comparison]) -> None:
         for dtype, comparison in zip(_DTYPES, comparisons, strict=True):
             if comparison.failed:
-                self.failures.append(f"{record.name} in {dtype}: {' '.join(str(comparison).split())}")
+                self.failures.append(f"{record.name} in {dtype}: {comparison}")
             elif comparison.declined is not None:
                 self.declined += 1
             else:
@@ -98,9 +125,10 @@ class _Report:
 
     def end(self) -> None:
         if self.reasons:
-            print("\nDeclined:\n", *(f"{number}. {reason}" for reason, number in self.reasons.items()), sep="\n")
+            lines = (f"{number}. {markdown.code(reason)}" for reason, number in self.reasons.items())
+            print("\nDeclined:\n", *lines, sep="\n")
         if self.failures:
-            print("\nFailed:\n", *(f"- {failure}" for failure in self.failures), sep="\n")
+            print("\nFailed:\n", *(f"- {markdown.code(failure)}" for failure in self.failures), sep="\n")
         print(f"\n{self.agreed} agreed, {self.declined} declined, {len(self.failures)} failed.")
 
     def _cell(self, record: Record, comparison: Comparison) -> str:
@@ -116,4 +144,4 @@ class _Report:
         return " / ".join(parts)
 
     def _print_row(self, *cells: str) -> None:
-        print("|", " | ".join(map(str.ljust, cells, self.widths)), "|", flush=True)
+        print("|", " | ".join(map(str.ljust, map(markdown.cell, cells), self.widths)), "|", flush=True)

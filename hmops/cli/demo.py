@@ -1,8 +1,6 @@
 """`hmops demo`."""
 
 import argparse
-import os
-import shutil
 import statistics
 import time
 from pathlib import Path
@@ -12,6 +10,7 @@ import torch
 from hmops.cli import UsageError, info
 from hmops.core.dispatch import observers
 from hmops.demo import training
+from hmops.demo.compiling import why_no_inductor
 from hmops.demo.model import CONTEXT, LanguageModel
 
 _REPORTS = 12
@@ -54,11 +53,12 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _train(model: LanguageModel, corpus: torch.Tensor, steps: int) -> None:
-    # Inductor needs a C++ compiler, which someone who installed a wheel may not have. Torch's own has no NPU backend.
-    has_inductor = model.positions.device.type != "npu" and shutil.which(os.environ.get("CXX", "g++"))
-    compiler = "inductor" if has_inductor else "aot_eager"
+    obstacle = why_no_inductor(model.positions.device)
+    compiler = "aot_eager" if obstacle else "inductor"
     print("Attention starts dense. The indexer then warms up on it, and at last selects what it reads.")
     print(f"The sparse stage runs under torch.compile(fullgraph=True, backend={compiler!r}).")
+    if obstacle:
+        print(f"{obstacle}.")
     print(f"\n{'step':>9}  {'language loss':>13}  {'indexer loss':>12}  {'seconds':>7}  stage", flush=True)
     start, recent = time.perf_counter(), []
     for step, losses in enumerate(training.train(model, corpus, steps, compiler), 1):

@@ -2,9 +2,12 @@ import re
 
 import pytest
 import torch
+from markdown_it import MarkdownIt
 
+import hmops
 from hmops.cli import check, info, main
 from hmops.core.dispatch import backends
+from hmops.demo import compiling
 from tests.kernels.cann.calls import NAMED
 from tests.kernels.cann.doubles import installed
 
@@ -40,7 +43,7 @@ def test_every_call_is_checked_on_every_backend(run):
     assert all(re.fullmatch(r"\d+% / \d+%", cell) for cell in table["grouped_matmul", "cann"])
     assert f"torch {torch.__version__}" in text
     number = re.fullmatch(r"declined \((\d+)\)", table["mhc_pre", "cann"][1])[1]
-    assert f"\n{number}. mhc_pre: cann needs n in 4, 6, 8, not 3\n" in text
+    assert f"\n{number}. `mhc_pre: cann needs n in 4, 6, 8, not 3`\n" in text
     assert text.endswith("declined, 0 failed.\n")
 
 
@@ -50,7 +53,7 @@ def test_a_wrong_kernel_fails_the_check(run, op, cell):
         status, table, text = run(["cann"], "swiglu-no-limit")
     assert status == 1
     assert all(re.fullmatch(cell, found) for found in table["swiglu-no-limit", "cann"])
-    assert re.search(r"- swiglu-no-limit in bfloat16: backend cann: .* expected", text)
+    assert re.search(r"- `swiglu-no-limit in bfloat16: backend cann: .* expected", text)
     assert text.endswith("0 agreed, 0 declined, 3 failed.\n")
 
 
@@ -105,3 +108,60 @@ def test_a_missing_device_is_a_one_line_error(capsys):
     with installed("A2"):
         assert main(["check", "--device", "npu"]) == 2
     assert capsys.readouterr() == ("", "hmops check: --device npu: torch_npu finds no NPU\n")
+
+
+@pytest.mark.parametrize("text", ["a|b", "_a_ __b__ c_d", "*a* ~~b~~ [c](d) <e> &amp; \\|", "`a` ``b", "a\n```\n# b"])
+def test_a_users_text_stays_text(text, capsys, monkeypatch):
+    def doubled(x: torch.Tensor):
+        return 2 * x
+
+    def fails(x):
+        raise RuntimeError(text)
+
+    op = hmops.define_op("markdown::_op_", doubled, None, lambda x: x)
+    monkeypatch.setattr(backends, "known_names", {"auto", "reference", *backends.BUILT_IN})
+    op.register_kernel(text, declines=lambda x: text if x.dtype == torch.float16 else None)(fails)
+    record = check.Record("_op_", lambda x: (op(x),), lambda draw, tokens: (draw(tokens),), 0)
+    monkeypatch.setattr(check, "example_records", lambda: [record])
+    monkeypatch.setenv("HMOPS_CPU_ISA", text)
+    monkeypatch.setattr(info, "hardware", lambda device: ())
+    monkeypatch.setattr(info, "backend_states", lambda device: {})
+    assert main(["check", "--device", "cpu", "_op_"]) == 1
+
+    blocks = MarkdownIt().enable(["table", "strikethrough"]).parse(capsys.readouterr().out)
+    assert f"HMOPS_CPU_ISA={text}\n" in blocks[0].content
+    inlines = [block.children for block in blocks if block.children]
+    assert {piece.type for pieces in inlines for piece in pieces} == {"text", "code_inline"}
+    shown, text = ["".join(piece.content for piece in pieces) for pieces in inlines], " ".join(text.split())
+    assert shown[6:11] == ["_op_", text, "ERROR", "ERROR", "declined (1)"]
+    assert f"_op_: {text} {text}" in shown
+    assert f"_op_ in float32: backend {text} raised RuntimeError: {text}" in shown
+
+
+def test_the_step_agrees_under_inductor(run):
+    status, _, text = run(["reference"], "swiglu", "--compile")
+    assert status == 0
+    assert len(re.findall(r'- mode="[a-z-]+": agrees, with 0 of its \d\d calls replayed', text)) == 2
+
+
+def stale_groups(block, **options):
+    return lambda streams, weights, ends: block(streams, weights, torch.tensor([8, 32]))
+
+
+@pytest.mark.parametrize(
+    ("compiler", "verdict", "detail"), [(stale_groups, "WRONG", "in step 2"), (None, "ERROR", "raised TypeError")]
+)
+def test_a_faulty_compiler_fails_the_check(run, monkeypatch, compiler, verdict, detail):
+    monkeypatch.setattr(torch, "compile", compiler)
+    status, _, text = run(["reference"], "swiglu", "--compile")
+    assert status == 1
+    assert f'- mode="reduce-overhead": {verdict}\n' in text
+    assert detail in text
+
+
+def test_an_accelerator_gets_inductor_if_it_has_triton(monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    monkeypatch.setattr(backends.load("triton"), "unavailable", lambda device: None)
+    assert compiling.why_no_inductor(torch.device("cuda")) is None
+    monkeypatch.setattr(backends.load("triton"), "unavailable", lambda device: "needs the package triton")
+    assert compiling.why_no_inductor(torch.device("cuda")).endswith("needs the package triton")

@@ -19,6 +19,7 @@ def test_every_backend_and_their_mixture(capsys):
         status, measured, text = check(capsys)
     assert (status, measured) == (0, {"cann", "triton", "reference", "auto"}), text
     assert "npu: 1 x Ascend910B2" in text
+    assert '- mode="reduce-overhead": declined' in text  # the simulation has no Inductor
 
 
 @pytest.fixture
