@@ -1,8 +1,10 @@
 """The versions that go together on an Ascend host, and what is wrong with this one. See docs/guides/ascend.md."""
 
 import importlib.metadata
+import importlib.util
 import os
 import re
+import shutil
 import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -11,6 +13,8 @@ from typing import NamedTuple
 import torch
 
 from hmops.kernels.cann import vendor
+
+_OPS_TRANSFORMER = "cann_ops_transformer"
 
 
 class Release(NamedTuple):
@@ -21,12 +25,21 @@ class Release(NamedTuple):
     triton_ascend: str
     newest_python: tuple[int, int]
     has_950: bool  # whether its triton-ascend compiles for that chip
+    has_all_kernels: bool  # whether its torch_npu has every op of it that we bind
 
 
 RELEASES = (
-    Release("9.1", ("2.10.0.post4", "2.9.0.post6", "2.11.0", "2.12.0"), "3.2.2", (3, 13), True),
-    Release("9.0", ("2.9.0.post2", "2.10.0.post2"), "3.2.1", (3, 13), True),
-    Release("8.5", ("2.9.0",), "3.2.0", (3, 11), False),
+    Release(
+        "9.2",
+        ("2.10.0.post7", "2.9.0.post9", "2.11.0.post3", "2.12.0.post3", "2.13.0", "2.14.0"),
+        "3.6.0",
+        (3, 14),
+        has_950=True,
+        has_all_kernels=True,
+    ),
+    Release("9.1", ("2.10.0.post4", "2.9.0.post6", "2.11.0", "2.12.0"), "3.2.2", (3, 13), True, True),
+    Release("9.0", ("2.9.0.post2", "2.10.0.post2"), "3.2.1", (3, 13), True, False),
+    Release("8.5", ("2.9.0",), "3.2.0", (3, 11), False, False),
 )
 
 
@@ -41,6 +54,8 @@ class Stack:
     chip: str | None = None
     triton_beneath: str | None = None  # from 3.2.1, triton-ascend asks for one triton, and writes over it
     interpreting: bool = False
+    has_ops_transformer: bool = True
+    has_ninja: bool = True
 
 
 def version_of(package: str) -> str | None:
@@ -64,6 +79,8 @@ def installed() -> Stack:
         chip=vendor.chip() if npu and npu.is_available() else None,
         triton_beneath=beneath[1] if beneath else None,
         interpreting=os.environ.get("TRITON_INTERPRET") == "1",
+        has_ops_transformer=_OPS_TRANSFORMER in sys.modules or bool(importlib.util.find_spec(_OPS_TRANSFORMER)),
+        has_ninja=bool(shutil.which("ninja")),
     )
 
 
@@ -75,6 +92,8 @@ def problems(stack: Stack) -> Iterator[str]:
         yield from _of_triton_ascend(stack, triton_ascend)
     if torch_npu:
         yield from _of_pairing(stack, torch_npu, triton_ascend)
+    if _numbers(stack.cann) >= (9, 1):
+        yield from _of_ops_transformer(stack)
 
 
 def _of_torch(stack: Stack, torch_npu: str) -> Iterator[str]:
@@ -87,7 +106,7 @@ def _of_torch(stack: Stack, torch_npu: str) -> Iterator[str]:
 
 
 def _of_triton_ascend(stack: Stack, version: str) -> Iterator[str]:
-    release = next((release for release in RELEASES if release.triton_ascend == _public(version)), None)
+    release = next((release for release in RELEASES if _numbers(release.triton_ascend) == _numbers(version)), None)
     if (triton := stack.packages["triton"]) not in (None, stack.triton_beneath):
         yield (
             f"triton {triton} and triton-ascend write over each other's files: "
@@ -114,14 +133,23 @@ def _of_pairing(stack: Stack, torch_npu: str, triton_ascend: str | None) -> Iter
     if (release := next(matches, None)) is None:
         yield f"{leader} is in no set of versions that hmops knows: if a backend fails, install {_whole(RELEASES[0])}"
         return
-    if _public(torch_npu) not in release.torch_npu:
+    # Huawei lets a torch_npu run on another row's CANN. That costs nothing if it still has every op.
+    if not any(_public(torch_npu) in row.torch_npu for row in RELEASES if row is release or row.has_all_kernels):
         yield f"torch_npu {torch_npu} is not known to go with {leader}: install {_torch_of(release)}"
     remedy = f"install triton-ascend {release.triton_ascend} with --no-deps"
     if triton_ascend is None:
         first = "uninstall triton, then " if stack.packages["triton"] else ""
         yield f"without triton-ascend some ops run on the slow reference: {first}{remedy}"
-    elif _public(triton_ascend) != release.triton_ascend:
+    elif _numbers(triton_ascend) != _numbers(release.triton_ascend):
         yield f"triton-ascend {triton_ascend} is not known to go with {leader}: {remedy}"
+
+
+def _of_ops_transformer(stack: Stack) -> Iterator[str]:
+    loss = "so mHC and the sparse stage miss Huawei's kernels"
+    if not stack.has_ops_transformer:
+        yield f"{_OPS_TRANSFORMER} is not found, {loss}: install CANN's kernel package, and source its set_env.sh"
+    elif not stack.has_ninja:
+        yield f"{_OPS_TRANSFORMER} cannot build without ninja, {loss}: install ninja, and put it on the PATH"
 
 
 def _torch_of(release: Release) -> str:

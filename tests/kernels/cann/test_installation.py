@@ -5,6 +5,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from packaging.requirements import Requirement
 
 from hmops.cli import main
 from hmops.kernels.cann import installation
@@ -34,6 +35,10 @@ def test_the_triton_that_triton_ascend_asks_for_is_no_problem():
     assert found({"triton": "3.2.0"}, triton_beneath="3.2.0") == []
 
 
+def test_a_newer_cann_under_the_recipes_torch_npu_is_no_problem():
+    assert found({"triton-ascend": "3.6.0.post2"}, cann="9.2.1") == []
+
+
 def test_a_cuda_machine_has_no_problem():
     assert found({"torch_npu": None, "triton-ascend": None, "triton": "3.9.0"}, torch_has_cuda=True, cann=None) == []
 
@@ -48,11 +53,13 @@ def test_a_cuda_machine_has_no_problem():
         ({"torch": "2.9.0", "torch_npu": "2.9.0"}, {}, "with CANN 9.1.0: install torch_npu 2.10.0.post4"),
         ({"triton-ascend": "3.2.0"}, {}, "with CANN 9.1.0: install triton-ascend 3.2.2"),
         ({"triton-ascend": "3.2.0"}, {"cann": None}, "with torch_npu 2.10.0.post4: install triton-ascend 3.2.2"),
-        ({}, {"cann": "8.3.RC1"}, "CANN 8.3.RC1 is in no set.*install CANN 9.1"),
+        ({}, {"cann": "8.3.RC1"}, "CANN 8.3.RC1 is in no set.*install CANN 9.2"),
+        ({}, {"has_ninja": False}, "cann_ops_transformer cannot build.*install ninja"),
+        ({}, {"has_ops_transformer": False, "has_ninja": False}, "cann_ops_transformer is not found.*set_env.sh"),
         ({"pybind11": None}, {}, "install pybind11"),
         ({}, {"interpreting": True}, "install 'numpy<2.4'"),
         (OLDEST, {"cann": "8.5.0", "python": (3, 12)}, "install Python 3.11"),
-        (OLDEST, {"cann": "8.5.0", "chip": "950"}, "cannot compile for the 950: install CANN 9.1, triton-ascend 3.2.2"),
+        (OLDEST, {"cann": "8.5.0", "chip": "950"}, "cannot compile for the 950: install CANN 9.2, triton-ascend 3.6.0"),
     ],
 )
 def test_each_fault_is_named_alone_with_its_remedy(packages, fields, expected):
@@ -78,11 +85,14 @@ def test_info_reads_the_installed_packages_cann_and_chip(tmp_path, monkeypatch, 
 def test_the_manual_and_the_extra_agree_with_the_code():
     rows = [
         f"| {cann} | {', '.join(torch_npu)} | {triton} | 3.10 to 3.{python[1]} | {'yes' if has_950 else 'no'} |"
-        for cann, torch_npu, triton, python, has_950 in RELEASES
+        for cann, torch_npu, triton, python, has_950, _ in RELEASES
     ]
     assert re.findall(r"(?m)^\| \d(?:[^|]*\|){5}", PAGE) == rows
-    cann, (torch_npu, *_), triton_ascend, *_ = RELEASES[0]
+    _, (torch_npu, *_), triton_ascend, *_ = next(release for release in RELEASES if f"[CANN {release.cann}]" in PAGE)
     torch = torch_npu.partition(".post")[0]
-    for step in f"[CANN {cann}]", f"torch=={torch} ", f"torch_npu=={torch_npu}\n", f"triton_ascend-{triton_ascend}-":
+    for step in f"torch=={torch} ", f"torch_npu=={torch_npu}\n", f"triton_ascend-{triton_ascend}-":
         assert step in PAGE
-    assert f'<={torch_npu}"' in (ROOT / "pyproject.toml").read_text()
+    extra = Requirement(
+        re.search(r'"(torch_npu[^"]*)"', (ROOT / "pyproject.toml").read_text().partition("npu = ")[2])[1]
+    )
+    assert all(version in extra.specifier for release in RELEASES for version in release.torch_npu)
