@@ -115,7 +115,8 @@ def _run(op, *args, **kwargs):
     tensors = _tensors(args, kwargs)
     if name == "copy_":
         target, source, *non_blocking = args
-        if target.is_cpu or (source.is_cpu and not (any(non_blocking) and source.is_pinned())):
+        waits = target.is_cpu or (source.is_cpu and not (any(non_blocking) and source.is_pinned()))
+        if waits and target.numel():  # torch_npu returns at once from a copy of nothing
             audit.note_sync("a download" if target.is_cpu else "an upload")
         return _on_host(op, args, kwargs)
     if any(tensor.is_cpu and tensor.ndim for tensor in tensors):
