@@ -10,7 +10,7 @@ from torch.testing import assert_close
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.integrations.moe import use_experts_implementation
 
-import hmops.integrations.transformers  # noqa: F401 (it registers "hmops")
+from hmops.integrations.transformers import patch, unpatch
 from tests.integrations.test_patch import hmops_calls
 from tests.integrations.tiny import VOCABULARY, batch, gradients, tiny_model
 
@@ -39,7 +39,9 @@ def other_model(kind, **sizes):
 def test_models(build, fuses_swiglu):
     model, inputs = build(), batch()
     expected = gradients(model, **inputs)
-    model.set_experts_implementation("hmops")
+    assert "grouped_matmul" in hmops_calls(lambda: patch(model)(**inputs))
+    assert_close(gradients(model, **inputs), expected, rtol=1e-4, atol=2e-6)
+    unpatch(model).set_experts_implementation("hmops")
     assert_close(gradients(model, **inputs), expected, rtol=1e-4, atol=2e-6)
     calls = hmops_calls(lambda: model(**inputs))
     assert "grouped_matmul" in calls

@@ -49,6 +49,9 @@ def test_hooks_see_and_replace_the_same_values(models, kind, children):
     def hook(log):
         def record_and_scale(module, *values):
             log.append(tree_map_only(torch.Tensor, torch.detach, values))
+            for keywords in (value for value in log[-1] if isinstance(value, dict)):
+                for name in ("attention_mask", "hmops_context"):  # a patched layer gets the second for the first
+                    keywords.pop(name, None)
             if kind == "forward_pre":
                 return scaled(values[0]), values[1]
             return scaled(values[-1] if kind == "forward" else values[0])

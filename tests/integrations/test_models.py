@@ -59,7 +59,7 @@ def test_the_report_says_what_was_left_and_why():
     assert "1 × DeepseekV3TopkRouter  stock: it can be patched" in patch_report(stock)
     model = patch(copy.deepcopy(stock))
     assert [" ".join(line.split()) for line in patch_report(model).splitlines()] == [
-        "3 × DeepseekV3Attention stock: it is not a sparse attention that hmops knows",
+        "1 × DeepseekV3Model patched",
         "2 × DeepseekV3Experts patched",
         "1 × DeepseekV3TopkRouter stock: it holds ['e_score_correction_bias', 'temperature', 'weight'], "
         "which matches no part that hmops knows",
@@ -92,11 +92,8 @@ def test_a_part_with_another_formula_is_left(owner, name, change, left, monkeypa
 def test_the_released_sizes_pass_on_the_meta_device(kind):
     config, model_class = AutoConfig.for_model(kind), type(pair(kind)[0])
     with torch.device("meta"):
-        model = patch(model_class(config), indexer_loss="sparse")
-    left = [line.split()[2] for line in patch_report(model).splitlines() if not line.endswith("  patched")]
-    assert left == ["Glm5NextVisionAttention", "Glm5NextTextLinearAttention", "Glm5NextTextHyperHead"] * (
-        kind == "glm5_next"
-    )
+        model = patch(model_class(config), indexer_loss="sparse", strict=True)
+    assert all(line.endswith("  patched") for line in patch_report(model).splitlines())
 
 
 def test_a_model_of_which_nothing_passes_is_refused():

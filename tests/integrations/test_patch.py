@@ -2,6 +2,8 @@
 
 import copy
 import pickle
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -175,6 +177,35 @@ def test_copies_are_patched_and_independent(duplicate):
     assert classes(unpatch(twin)) == classes(stock)
 
 
+@pytest.mark.parametrize("name", ["layers.1", "layers.1.mlp", "layers.2.self_attn", "layers.1.self_attn.compressor"])
+def test_a_model_that_is_partly_patched_is_completed(name):
+    (stock, whole), inputs = pair(), batch()
+    partly, again = copy.deepcopy(stock), copy.deepcopy(whole)
+    patch(partly.model.layers[1].mlp)
+    unpatch(again.model.get_submodule(name))
+    for model in (partly, again):
+        assert classes(patch(model, strict=True)) == classes(whole)
+        assert torch.equal(model(**inputs).logits, whole(**inputs).logits)
+
+
+def test_threads_share_a_model():
+    model, both_inside = patch(tiny_model(), indexer_loss="sparse"), threading.Barrier(2, timeout=60)
+    calls = [batch(1, 12) | {"position_ids": torch.arange(12)[None] % 5}, batch(2, 9)]
+
+    def step(inputs):
+        outputs = model(**inputs)
+        return outputs.indexer_loss, torch.autograd.grad(outputs.loss, list(model.parameters()))
+
+    def meet(*_):
+        both_inside.wait()
+
+    expected = list(map(step, calls))
+    for layer in model.model.layers:
+        layer.mlp.register_forward_hook(meet)
+    with ThreadPoolExecutor(2) as threads:
+        assert_close(list(threads.map(step, calls)), expected)
+
+
 def test_patches_on_meta_inside_a_wrapper_and_draws_no_random_number():
     with torch.device("meta"):
         model = nn.ModuleDict({"policy": tiny_model().model})
@@ -203,32 +234,35 @@ def test_refuses_other_models(change, model):
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
-        (lambda layer: setattr(layer.mlp, "experts", nn.Identity()), r"model.layers.2.mlp.experts is a Identity"),
-        (lambda layer: delattr(layer, "ffn_hc"), "has no model.layers.2.ffn_hc"),
-        (lambda layer: setattr(layer.mlp.gate, "bias", nn.Parameter(torch.ones(8))), r"gate holds \['bias'"),
+        (lambda layer: delattr(layer, "ffn_hc"), r"DecoderLayer +stock: it holds \['attn_hc'"),
+        (
+            lambda layer: setattr(layer.mlp.gate, "bias", nn.Parameter(torch.ones(8))),
+            r"Router +stock: it holds \['bias'",
+        ),
         (lambda layer: setattr(layer.mlp.gate, "score_fn", nn.ReLU()), "scores by ReLU"),
         (lambda layer: setattr(layer.attn_hc, "hc_mult", 17), "17 streams"),
-        (lambda layer: setattr(layer, "forward", layer.forward), r"forward of its own, .* its class's\. The model"),
+        (lambda layer: setattr(layer, "forward", layer.forward), "forward of its own"),
         (lambda layer: vars(layer).update(forward=layer.forward, _hf_hook=None), "device_map gave it that"),
         (lambda layer: convert(layer.mlp.experts, "down_proj", lambda t: TwoTensor(t, t)), "down_proj is a TwoTensor"),
-        (lambda layer: convert(layer.attn_hc, "fn", lambda t: t.as_subclass(Marked)), "attn_hc.fn is a Marked"),
+        (lambda layer: convert(layer.attn_hc, "fn", lambda t: t.as_subclass(Marked)), "its fn is a Marked"),
         (lambda layer: convert(layer.mlp.gate, "weight", torch.Tensor.char), "weight has dtype torch.int8"),
     ],
 )
-def test_an_unknown_layout_changes_nothing(spoil, message):
+def test_an_unknown_layout_is_left_or_refused(spoil, message):
     model = tiny_model()
     spoil(model.model.layers[-1])
     before = classes(model)
     with pytest.raises(ValueError, match=message):
-        patch(model)
+        patch(model, strict=True)
     assert classes(model) == before
+    assert "hmops" in type(patch(model).model.layers[0].self_attn).__module__
 
 
 @pytest.mark.parametrize(
     ("name", "change", "message"),
     [
-        ("HyperConnection", lambda post, comb, collapsed: (post, comb.mT, collapsed), "computes DeepSeek-V4 different"),
-        ("TopKRouter", lambda logits, weights, indices: (logits, weights * 1.1, indices), "computes DeepSeek-V4 diff"),
+        ("HyperConnection", lambda post, comb, collapsed: (post, comb.mT, collapsed), "computed differently"),
+        ("TopKRouter", lambda logits, weights, indices: (logits, weights * 1.1, indices), "computed differently"),
         ("HashRouter", lambda logits, weights, indices: (weights, indices), "a trial .* failed"),
     ],
 )
@@ -236,8 +270,8 @@ def test_a_transformers_with_other_formulas_is_refused(name, change, message, mo
     model, cls = tiny_model(), getattr(modeling, f"DeepseekV4{name}")
     before, forward = classes(model), cls.forward
     monkeypatch.setattr(cls, "forward", lambda *args: change(*forward(*args)))
-    with pytest.raises(ValueError, match=message):
-        patch(model)
+    with pytest.raises(ValueError, match=f"{name} +stock: .*{message}"):
+        patch(model, strict=True)
     assert classes(model) == before
 
 

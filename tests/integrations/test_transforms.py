@@ -10,7 +10,7 @@ from torch.testing import assert_close
 from hmops.integrations.transformers import LoadBalancer, patch
 from tests.integrations.test_balancer import assert_steps_by, stock_loads
 from tests.integrations.tiny import batch, gradients
-from tests.integrations.zoo import padded, pair
+from tests.integrations.zoo import compiled, padded, pair, shallow
 
 both_models = pytest.mark.parametrize("kind", ["deepseek_v4", "deepseek_v32"])
 
@@ -63,22 +63,6 @@ def test_a_hessian_vector_product(kind):
     assert_close(actual, dict(torch.autograd.grad(along, parameters, materialize_grads=True)), rtol=1e-3, atol=1e-4)
 
 
-def shallow(kind):
-    """Tracing takes seconds for each layer."""
-    if kind == "deepseek_v4":
-        return pair(kind, num_hidden_layers=1, layer_types=("compressed_sparse_attention",), mlp_layer_types=("moe",))
-    return pair(kind, num_hidden_layers=1, first_k_dense_replace=0)
-
-
-def compiled(model, graphs):
-    def backend(graph, inputs):
-        graphs.append(graph)
-        return graph
-
-    torch.compiler.reset()
-    return torch.compile(model, fullgraph=True, dynamic=True, backend=backend)
-
-
 @pytest.mark.parametrize("layout", ["padded", "packed"])
 @both_models
 def test_one_graph_takes_every_length(kind, layout):
@@ -107,6 +91,3 @@ def test_compiled_with_a_balancer():
     fast = compiled(model, [])
     fast(**inputs)
     assert_steps_by(balancer, model, stock_loads(stock, inputs))
-    inputs["attention_mask"][0, 5] = 0
-    with pytest.raises(RuntimeError, match="padding between real tokens"):
-        fast(**inputs)

@@ -94,3 +94,22 @@ def padded(length=20, spans=((0, 20), (3, 20), (0, 9), (2, 5))):
     tokens, places = torch.randint(VOCABULARY, (len(spans), length)), torch.arange(length)
     mask = torch.stack([(start <= places) & (places < stop) for start, stop in spans])
     return {"input_ids": tokens, "labels": tokens, "attention_mask": mask.long()}
+
+
+def shallow(kind):
+    """Tracing takes seconds for each layer."""
+    if kind == "deepseek_v4":
+        return pair(kind, num_hidden_layers=1, layer_types=("compressed_sparse_attention",), mlp_layer_types=("moe",))
+    if kind == "glm5_next":
+        types = {"layer_types": ("linear_attention", "indexed_attention"), "indexer_types": ("full", "full")}
+        return pair(kind, num_hidden_layers=2, mlp_layer_types=("dense", "dense"), **types)
+    return pair(kind, num_hidden_layers=1, first_k_dense_replace=0)
+
+
+def compiled(model, graphs):
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    torch.compiler.reset()
+    return torch.compile(model, fullgraph=True, dynamic=True, backend=backend)

@@ -3,9 +3,10 @@
 try:
     from transformers.integrations.moe import ExpertsInterface
 
-    from hmops.integrations.transformers._experts import experts_forward
-    from hmops.integrations.transformers._patch import patch, patch_report, unpatch
+    from hmops.integrations.transformers import released  # noqa: F401 (it lets released pickles open)
     from hmops.integrations.transformers.balancer import LoadBalancer
+    from hmops.integrations.transformers.parts.experts import experts_forward
+    from hmops.integrations.transformers.patching import patch, patch_report, unpatch
 except ImportError as error:
     raise ImportError(
         f"hmops.integrations.transformers needs a transformers with DeepSeek-V4, such as 5.27 ({error}). "

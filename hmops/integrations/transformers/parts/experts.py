@@ -2,16 +2,15 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers.activations import SiLUActivation
 from transformers.integrations import moe
-from transformers.models.deepseek_v4.modeling_deepseek_v4 import DeepseekV4Experts
 
-from hmops.integrations.transformers._hooks import has_own_hooks
-from hmops.integrations.transformers._part import Part
+from hmops.integrations.transformers.parts.base import Part, contents
+from hmops.integrations.transformers.parts.hooks import has_own_hooks
 from hmops.ops.grouped_matmul import grouped_matmul
 from hmops.ops.moe import moe_token_permute, moe_token_unpermute, swiglu
 from hmops.ops.slots import DROPPED, count_slots, slot_weights
@@ -19,8 +18,9 @@ from hmops.reference.moe import dropped_last
 
 # The gates known to be SwiGLU. Any other is run as the model wrote it.
 _PLAIN_GATE = getattr(moe, "_default_apply_gate", None)
-_CLAMPED_GATE = getattr(DeepseekV4Experts, "_apply_gate", None)
+_CLAMPED_GATE = "transformers.models.deepseek_v4.modeling_deepseek_v4", "DeepseekV4Experts._apply_gate"
 _SILUS = nn.SiLU, SiLUActivation
+_TRIAL_WIDTH = 8
 
 
 def experts_forward(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
@@ -38,9 +38,8 @@ def experts_forward(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k
     inner = _gate(self, project(rows, "gate_up_proj")) if self.has_gate else self.act_fn(project(rows, "up_proj"))
     rows = project(inner, "down_proj")
     if self.has_post_expert_norm:
-        rows = self._apply_post_expert_norm(
-            rows, dropped_last(top_k_index).flatten().sort().values.clamp(max=experts - 1)
-        )
+        owners = dropped_last(top_k_index).flatten().float().sort().values  # Ascend sorts integers on its AI CPU
+        rows = self._apply_post_expert_norm(rows, owners.clamp(max=experts - 1).long())
     return moe_token_unpermute(rows, sorted_indices, top_k_weights).to(hidden_states.dtype)
 
 
@@ -50,7 +49,7 @@ def _gate(experts: Any, gate_up: Tensor) -> Tensor:
     if is_plain_silu and "_apply_gate" not in experts.__dict__:
         if gate is _PLAIN_GATE:
             return swiglu(gate_up)
-        if gate is _CLAMPED_GATE and _is_a_limit(experts.limit):
+        if (gate.__module__, gate.__qualname__) == _CLAMPED_GATE and _is_a_limit(experts.limit):
             return swiglu(gate_up, limit=experts.limit)
     return experts._apply_gate(gate_up)
 
@@ -60,24 +59,37 @@ def _is_a_limit(limit: Any) -> bool:
     return isinstance(limit, (int, float)) and 0 <= limit < math.inf
 
 
+def follows_experts_interface(module: nn.Module) -> bool:
+    return all(flag in vars(module) for flag in ("has_gate", "has_bias", "is_transposed"))
+
+
 class Experts(Part):
-    holds: ClassVar = {"gate_up_proj", "down_proj"}
-    may_hold: ClassVar = {"act_fn"}
+    @classmethod
+    def fits(cls, module: Any) -> bool:
+        """Children, such as an activation or a norm, are called as the interface calls them."""
+        children = {name for name, _ in module.named_children()}
+        return (
+            follows_experts_interface(module)
+            and contents(module) >= _trial_shapes(module).keys()
+            and (module.has_post_expert_norm or contents(module) - children == _trial_shapes(module).keys())
+        )
 
     @classmethod
     def shrink(cls, stand_in: Any) -> None:
-        """Square, so that the shapes suit transposed weights too."""
-        stand_in.hidden_dim = stand_in.intermediate_dim = 8
-        for name, shape in (("gate_up_proj", (8, 16) if stand_in.is_transposed else (16, 8)), ("down_proj", (8, 8))):
-            setattr(stand_in, name, nn.Parameter(torch.empty(len(getattr(stand_in, name)), *shape, device="meta")))
-        stand_in.config._experts_implementation = "eager"
+        experts, hidden_size = len(stand_in.down_proj), stand_in.down_proj.shape[2 if stand_in.is_transposed else 1]
+        shapes = _trial_shapes(stand_in)
+        for name, parameter in list(stand_in.named_parameters()):
+            narrowed = [_TRIAL_WIDTH if size == hidden_size else size for size in parameter.shape]  # a norm's
+            owner, _, leaf = name.rpartition(".")
+            shape = (experts, *shapes[name]) if name in shapes else narrowed
+            setattr(stand_in.get_submodule(owner), leaf, nn.Parameter(torch.empty(shape, device="meta")))
+        stand_in.config._experts_implementation = "batched_mm"  # which takes its sizes from the weights alone
 
     @classmethod
-    def rehearse(cls, module: Any, draw: Callable[..., Tensor]) -> list[Tensor]:
-        """The index after the last expert's must add nothing, where some models keep experts without weights."""
-        experts, sizes = len(module.down_proj), torch.logspace(-1, 1.5, 8).unsqueeze(-1)  # up to where gates clamp
-        indices = torch.tensor([[0, experts - 1], [experts - 1, experts]]).repeat(4, 1)
-        return [module(draw(8, 8) * sizes, indices, draw(8, 2)) / sizes]
+    def run_trial(cls, module: Any, draw: Callable[..., Tensor]) -> list[Tensor]:
+        sizes = torch.logspace(-1, 1.5, 8).unsqueeze(-1)  # up to where gates clamp
+        indices = torch.tensor([[0, len(module.down_proj) - 1], [1, 0]]).repeat(4, 1)
+        return [module(draw(8, _TRIAL_WIDTH) * sizes, indices, draw(8, 2)) / sizes]
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         if isinstance(act_fn := getattr(self, "act_fn", None), nn.Module) and has_own_hooks(act_fn):
@@ -88,11 +100,18 @@ class Experts(Part):
 class ClampedExperts(Experts):
     """GLM-5-Next's and Hy4's, whose gate is SwiGLU within `swiglu_limit`."""
 
-    @classmethod
-    def fits(cls, module: nn.Module) -> bool:
-        return super().fits(module) and not hasattr(module, "act_fn") and hasattr(module, "swiglu_limit")
-
     def _apply_gate(self, gate_up: Tensor) -> Tensor:
         if _is_a_limit(self.swiglu_limit):
             return swiglu(gate_up, limit=self.swiglu_limit)
         return super()._apply_gate(gate_up)  # type: ignore[misc]
+
+
+def _trial_shapes(experts: Any) -> dict[str, tuple[int, ...]]:
+    """The weights that the interface reads, each with one expert's shape in a trial."""
+    first = ("gate_up_proj", 2 * _TRIAL_WIDTH) if experts.has_gate else ("up_proj", _TRIAL_WIDTH)
+    shapes: dict[str, tuple[int, ...]] = {}
+    for name, outputs in (first, ("down_proj", _TRIAL_WIDTH)):
+        shapes[name] = (_TRIAL_WIDTH, outputs) if experts.is_transposed else (outputs, _TRIAL_WIDTH)
+        if experts.has_bias:
+            shapes[f"{name}_bias"] = (outputs,)
+    return shapes

@@ -6,8 +6,8 @@ from typing import Any, ClassVar
 import torch.nn.functional as F
 from torch import Size, Tensor
 
-from hmops.integrations.transformers._hooks import has_hooks, has_own_hooks
-from hmops.integrations.transformers._part import Part
+from hmops.integrations.transformers.parts.base import Part
+from hmops.integrations.transformers.parts.hooks import has_hooks, has_own_hooks
 from hmops.ops.mhc import mhc_head, mhc_post, mhc_pre
 from hmops.ops.mhc.primitives import MAX_STREAMS, pre_op
 
@@ -20,7 +20,7 @@ class _Streams(Part):
         return None
 
     @classmethod
-    def rehearse(cls, module: Any, draw: Callable[..., Tensor]) -> list[Tensor]:
+    def run_trial(cls, module: Any, draw: Callable[..., Tensor]) -> list[Tensor]:
         width = next(weight.shape[1] for weight in module.parameters() if weight.ndim == 2)
         outputs = module(draw(1, 3, module.hc_mult, width // module.hc_mult))
         return [outputs] if isinstance(outputs, Tensor) else list(outputs)
@@ -41,10 +41,6 @@ class UnmixedHyperConnection(_Streams):
     """Hy4's, whose streams do not mix. The op gets zeros for the mixing weights, and its result for them is dropped."""
 
     holds: ClassVar = HyperConnection.holds
-
-    @classmethod
-    def fits(cls, module: Any) -> bool:
-        return super().fits(module) and hasattr(module, "hc_post_magnitude")
 
     def forward(self, hidden_streams: Tensor) -> tuple[Tensor, Tensor]:
         if has_own_hooks(self.input_norm):

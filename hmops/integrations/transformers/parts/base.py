@@ -8,17 +8,19 @@ policies find layers.
 import functools
 import inspect
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from transformers import PreTrainedModel
 
+AnyPart = TypeVar("AnyPart", bound="Part")
+
 _classes: dict[tuple[type, type], type] = {}
 
 
 class Part(nn.Module):
-    # The names of all the parameters, buffers and children that the forward accounts for.
+    # The names of all the parameters, buffers and children that the forward accounts for, if it replaces the stock one.
     holds: ClassVar[set[str]] = set()
     may_hold: ClassVar[set[str]] = set()
 
@@ -28,7 +30,7 @@ class Part(nn.Module):
 
     @classmethod
     def fits(cls, module: nn.Module) -> bool:
-        return contents(module) - cls.may_hold == cls.holds
+        return not cls.holds or contents(module) - cls.may_hold == cls.holds
 
     @classmethod
     def objection(cls, module: Any) -> str | None:
@@ -36,7 +38,7 @@ class Part(nn.Module):
         return None
 
     @classmethod
-    def rehearse(cls, module: Any, draw: Callable[..., Tensor]) -> list[Tensor]:
+    def run_trial(cls, module: Any, draw: Callable[..., Tensor]) -> list[Tensor]:
         """What the trial compares, from a call of the module, stock or patched, on inputs from `draw(*shape)`."""
         raise NotImplementedError
 
@@ -46,10 +48,10 @@ class Part(nn.Module):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """The class is made at run time, so no pickle can name it."""
-        return _blank, (part_of(self), stock_class(self)), self.__getstate__()
+        return new_module, (part_of(self), stock_class(self)), self.__getstate__()
 
 
-def _blank(part: type[Part], stock: type[nn.Module]) -> nn.Module:
+def new_module(part: type[Part], stock: type[nn.Module]) -> nn.Module:
     return object.__new__(patched_class(part, stock))
 
 
@@ -60,6 +62,14 @@ def contents(module: nn.Module) -> set[str]:
 
 def part_of(module: nn.Module) -> type[Part] | None:
     return getattr(type(module), "_part", None)
+
+
+def find_part(module: nn.Module, part: type[AnyPart]) -> AnyPart | None:
+    """The module itself if it has that part, or else the first within it, as in a wrapper."""
+    for inner in module.modules():
+        if isinstance(inner, part):
+            return inner
+    return None
 
 
 def stock_class(module: nn.Module) -> type[nn.Module]:
@@ -74,18 +84,18 @@ def patched_class(part: type[Part], stock: type[nn.Module]) -> type[nn.Module]:
     members: dict[str, Any] = {"__module__": part.__module__, "_part": part}
     if issubclass(stock, PreTrainedModel):
         # transformers looks a model's features up by its module, and its inputs by the signature of its forward.
-        members |= {"__module__": stock.__module__, "forward": _by_keyword(part, stock.forward)}
+        members |= {"__module__": stock.__module__, "forward": _by_keyword(stock.forward)}
     return _classes.setdefault((part, stock), type(stock.__name__, (part, stock), members))
 
 
-def _by_keyword(part: type[Part], stock: Callable[..., Any]) -> Callable[..., Any]:
+def _by_keyword(stock: Callable[..., Any]) -> Callable[..., Any]:
     names = tuple(inspect.signature(stock).parameters)[1:]
 
     @functools.wraps(stock)
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if not isinstance(self, part):  # accelerate's wrapper keeps calling this after `unpatch`
+        if (current := part_of(self)) is None:  # accelerate's wrapper keeps calling this after `unpatch`
             return stock(self, *args, **kwargs)
-        return part.forward(self, **dict(zip(names[: len(args)], args, strict=True)), **kwargs)
+        return current.forward(self, **dict(zip(names[: len(args)], args, strict=True)), **kwargs)
 
     return forward
 
@@ -97,4 +107,4 @@ def set_part(module: nn.Module, part: type[Part] | None) -> None:
     kind = patched_class(part, stock_class(module)) if part else stock_class(module)
     if isinstance(module, FSDPModule):  # whose class stays outermost
         kind = type(type(module).__name__, (FSDPModule, kind), {"__deepcopy__": vars(type(module))["__deepcopy__"]})
-    module.__class__ = kind
+    object.__setattr__(module, "__class__", kind)  # a wrapper may hand its attributes on to what it wraps

@@ -5,34 +5,44 @@ from typing import Any, ClassVar
 from torch import Tensor, nn
 from transformers.utils.deprecation import deprecate_kwarg
 
-from hmops.integrations.transformers._indexer_loss import Tally
-from hmops.integrations.transformers._part import Part, contents
-from hmops.integrations.transformers._streams import collapse, mix
+from hmops.integrations.transformers.context import Terms
+from hmops.integrations.transformers.parts.base import Part, contents
+from hmops.integrations.transformers.parts.streams import collapse, mix
 from hmops.ops.mhc.primitives import MAX_STREAMS
 
 
-class Layer(Part):
-    """Any stock layer, made to carry its attention's term of the indexer loss.
+class LayerWrapper(Part):
+    """The outermost module of a layer, which takes the layer's KL term off its outputs.
 
-    The term leaves `forward` as one more output, and `__call__` takes it off again. Checkpointing and FSDP wrap what
-    lies between, and would give no gradient to a tensor that left in any other way.
+    The term leaves `Layer.forward` as one more output. Checkpointing and FSDP wrap what lies between there and here,
+    and would give no gradient to a tensor that left in any other way.
     """
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        context = kwargs.get("hmops_context")
+        if context is None or context.terms is None:
+            return super().__call__(*args, **kwargs)
+        outputs = super().__call__(*args, **kwargs | {"hmops_context": context.with_terms(None)})
+        if not isinstance(outputs, tuple):
+            raise TypeError("with indexer_loss a layer returns a tuple that ends in its KL term, and a hook must too")
+        context.terms.add(outputs[-1])
+        return outputs[0] if len(outputs) == 2 else outputs[:-1]
+
+
+class Layer(LayerWrapper):
+    """Any stock layer, made to return its attention's KL term."""
 
     @classmethod
     def fits(cls, module: nn.Module) -> bool:
         return "self_attn" in contents(module)
 
-    def __call__(self, *args: Any, tally: Tally | None = None, **kwargs: Any) -> Any:
-        if tally is None:
-            return super().__call__(*args, **kwargs)
-        return tally.take(self, args, super().__call__(*args, indexer_stage=tally.stage, **kwargs))
-
-    def forward(self, *args: Any, indexer_stage: str | None = None, **kwargs: Any) -> Any:
-        if indexer_stage is None:
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        context = kwargs.get("hmops_context")
+        if context is None or not context.trains_indexers:
             return self._compute(*args, **kwargs)
-        tally = Tally(indexer_stage)
-        outputs = self._compute(*args, tally=tally, **kwargs)
-        return *(outputs if isinstance(outputs, tuple) else [outputs]), tally.kl
+        terms = Terms()
+        outputs = self._compute(*args, **kwargs | {"hmops_context": context.with_terms(terms)})
+        return *(outputs if isinstance(outputs, tuple) else [outputs]), terms.total
 
     def _compute(self, *args: Any, **kwargs: Any) -> Any:
         return super().forward(*args, **kwargs)
@@ -77,16 +87,12 @@ class StreamLayer(Layer):
 class HybridStreamLayer(StreamLayer):
     """GLM-5-Next's, whose attention is linear or else passes its selection on."""
 
-    @classmethod
-    def fits(cls, module: Any) -> bool:
-        return super().fits(module) and hasattr(module, "block_type")
-
     @deprecate_kwarg("past_key_values", "5.40.0", new_name="cache")
     def _compute(self, hidden_states: Tensor, attention_mask: Any = None, **kwargs: Any) -> Any:
         post, comb, collapsed, residual = collapse(self.attn_hc, hidden_states)
         is_linear = self.block_type == "linear_attention"
         if is_linear:
-            unwanted = "position_ids", "position_embeddings", "use_cache", "prev_topk_indices", "tally"
+            unwanted = "position_ids", "position_embeddings", "use_cache", "prev_topk_indices"
             kwargs = {name: value for name, value in kwargs.items() if name not in unwanted}
         outputs = self.self_attn(hidden_states=self.input_layernorm(collapsed), attention_mask=attention_mask, **kwargs)
         attended, _, selection = (outputs, None, None) if is_linear else outputs

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.activations import SqrtSoftplusActivation
 
-from hmops.integrations.transformers._hooks import has_own_hooks
-from hmops.integrations.transformers._part import Part
+from hmops.integrations.transformers.parts.base import Part
+from hmops.integrations.transformers.parts.hooks import has_own_hooks
 from hmops.ops.gate import mega_gate, mega_gate_route
 
 Routing = tuple[Tensor, Tensor, Tensor]
@@ -31,7 +31,7 @@ class _Router(Part):
         return None
 
     @classmethod
-    def rehearse(cls, module: Any, draw: Callable[..., Tensor]) -> list[Tensor]:
+    def run_trial(cls, module: Any, draw: Callable[..., Tensor]) -> list[Tensor]:
         return _by_expert(*module(draw(1, _TRIAL_TOKENS, module.weight.shape[1])))
 
     def _route(self, hidden_states: Tensor, bias: Tensor, **options: Any) -> Routing:
@@ -93,7 +93,7 @@ class HashRouter(_Router):
         stand_in.tid2eid = torch.randint(stand_in.weight.shape[0], (_TRIAL_TOKENS, stand_in.top_k))
 
     @classmethod
-    def rehearse(cls, module: Any, draw: Callable[..., Tensor]) -> list[Tensor]:
+    def run_trial(cls, module: Any, draw: Callable[..., Tensor]) -> list[Tensor]:
         return _by_expert(*module(draw(1, _TRIAL_TOKENS, module.weight.shape[1]), torch.arange(_TRIAL_TOKENS)))
 
     def forward(self, hidden_states: Tensor, input_ids: Tensor) -> Routing:
@@ -112,3 +112,8 @@ class HashRouter(_Router):
             normalize_top1=True,
         )
         return logits, weights.scatter(-1, order, weights), indices
+
+
+def router_part(module: nn.Module) -> type[Part]:
+    """Routers differ in what they hold, so they need no table. One that fits none is refused as the commonest."""
+    return next((part for part in (TopKRouter, HashRouter, SoftmaxRouter) if part.fits(module)), GroupedRouter)

@@ -1,4 +1,4 @@
-"""Names cannot show what a module computes, so each part is tried against the stock forward on a small copy."""
+"""A name cannot show what a module computes, so the part that is chosen for it is tried on a small copy."""
 
 import contextlib
 import copy
@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from hmops.core.dispatch.backends import REFERENCE, backend
-from hmops.integrations.transformers._part import Part, set_part, stock_class
+from hmops.integrations.transformers.parts.base import Part, part_of, set_part, stock_class
 
-Plan = dict[type[nn.Module], type[Part]]  # a part for each of some stock classes
+Table = dict[type[nn.Module], type[Part]]  # a part for each of some stock classes
 
 DIFFERS = "is computed differently by this transformers than by hmops"
 
@@ -19,7 +19,8 @@ DIFFERS = "is computed differently by this transformers than by hmops"
 _TINY: dict[str, Any] = {
     **dict.fromkeys(["vocab_size", "hidden_size", "q_lora_rank", "kv_lora_rank", "index_n_heads"], 16),
     **dict.fromkeys(["intermediate_size", "moe_intermediate_size", "o_lora_rank", "linear_head_dim"], 8),
-    **dict.fromkeys(["n_routed_experts", "index_topk", "sliding_window"], 4),
+    **dict.fromkeys(["n_routed_experts", "num_local_experts", "num_experts", "index_topk", "sliding_window"], 4),
+    **dict.fromkeys(["shared_expert_intermediate_size", "shared_intermediate_size"], 8),
     **dict.fromkeys(["num_attention_heads", "num_experts_per_tok", "linear_num_heads", "index_kpool"], 2),
     **dict.fromkeys(["o_groups", "n_group", "topk_group", "hc_sinkhorn_iters"], 1),
     "compress_rates": {"compressed_sparse_attention": 2, "heavily_compressed_attention": 3},
@@ -30,8 +31,8 @@ _MOST_TINY_PARAMETERS = 10**7
 
 
 @contextlib.contextmanager
-def _apart() -> Iterator[None]:
-    """From the caller's random numbers, device, precision and backend."""
+def _isolated() -> Iterator[None]:
+    """Set apart from the caller's random numbers, device, precision and backend."""
     mkldnn: Any = torch.backends.mkldnn
     was_enabled, mkldnn.enabled = mkldnn.enabled, False  # at a lowered matmul precision it rounds to bfloat16
     try:
@@ -49,7 +50,7 @@ def _apart() -> Iterator[None]:
         mkldnn.enabled = was_enabled
 
 
-def _observe(rehearse: Callable[[Callable[..., Tensor]], list[Tensor]]) -> list[Tensor]:
+def _observe(run_trial: Callable[[Callable[..., Tensor]], list[Tensor]]) -> list[Tensor]:
     """The outputs and the inputs' gradients, for inputs that are the same on every call."""
     inputs: list[Tensor] = []
 
@@ -58,7 +59,7 @@ def _observe(rehearse: Callable[[Callable[..., Tensor]], list[Tensor]]) -> list[
         return inputs[-1]
 
     torch.default_generator.manual_seed(1)
-    outputs = rehearse(draw)
+    outputs = run_trial(draw)
     total = torch.stack([output.sin().sum() for output in outputs]).sum()
     return [*outputs, *torch.autograd.grad(total, inputs)]
 
@@ -99,13 +100,13 @@ def _hollow_copy(module: nn.Module) -> nn.Module:
 def try_part(part: type[Part], module: nn.Module) -> str | None:
     """Why the part fails on a copy of the module with random weights, or None."""
     try:
-        with _apart():
+        with _isolated():
             stand_in = _hollow_copy(module)
             part.shrink(stand_in)
             stand_in._apply(lambda tensor: _random_like(tensor) if tensor.is_meta else tensor).requires_grad_(False)
-            expected = _observe(lambda draw: part.rehearse(stand_in, draw))
+            expected = _observe(lambda draw: part.run_trial(stand_in, draw))
             set_part(stand_in, part)
-            return _verdict(_observe(lambda draw: part.rehearse(stand_in, draw)), expected)
+            return _verdict(_observe(lambda draw: part.run_trial(stand_in, draw)), expected)
     except Exception as error:
         return _failure(error)
 
@@ -117,25 +118,36 @@ class DecoderTrial:
         self.decoder = decoder
         self.expected: list[Tensor] | None = None
 
-    def __call__(self, plan: Plan) -> str | None:
+    def __call__(self, table: Table) -> str | None:
+        """Why the tiny model with these parts differs from the stock one, or None."""
         try:
-            with _apart():
+            with _isolated():
                 if self.expected is None:
                     self.tiny = _tiny_decoder(self.decoder)
-                    self.expected = _observe(self._rehearse)
+                    self.expected = _observe(self._run)
+                if absent := table.keys() - {stock_class(module) for module in self.tiny.modules()}:
+                    return f"was not proved: the config builds no {min(kind.__name__ for kind in absent)}"
                 for module in self.tiny.modules():
-                    set_part(module, plan.get(stock_class(module)))
-                return _verdict(_observe(self._rehearse), self.expected)
+                    set_part(module, table.get(stock_class(module)))
+                return _verdict(_observe(self._run), self.expected)
         except Exception as error:
             return _failure(error)
 
-    def _rehearse(self, draw: Callable[..., Tensor]) -> list[Tensor]:
-        places = torch.arange(14).expand(2, -1)
-        mask = torch.stack([places[0] >= 1, places[1] < 11])
-        embeddings = draw(*places.shape, self.tiny.config.hidden_size)
-        # A hash router needs the tokens too, so the embeddings go in by the back door.
+    def _run(self, draw: Callable[..., Tensor]) -> list[Tensor]:
+        """A padded batch, and its real tokens, which a patched decoder gets once more as one packed row."""
+        tokens = torch.arange(14).expand(2, -1)
+        real = torch.stack([tokens[0] >= 1, tokens[1] < 11])
+        positions = (real.cumsum(-1) - 1).clamp(min=0)
+        embeddings = draw(*tokens.shape, self.tiny.config.hidden_size)
+        padded = self._call(tokens, embeddings, attention_mask=real, position_ids=positions)
+        if part_of(self.tiny) is None:
+            return [padded, padded[real]]
+        return [padded, self._call(tokens[real][None], embeddings[real][None], position_ids=positions[real][None])[0]]
+
+    def _call(self, tokens: Tensor, embeddings: Tensor, **arguments: Tensor) -> Tensor:
+        """A hash router needs the tokens too, so the embeddings go in through a hook."""
         with self.tiny.get_input_embeddings().register_forward_hook(lambda *_: embeddings):
-            return [self.tiny(places, attention_mask=mask, use_cache=False).last_hidden_state]
+            return self.tiny(tokens, **arguments, use_cache=False).last_hidden_state
 
 
 def _tiny_decoder(decoder: Any) -> Any:

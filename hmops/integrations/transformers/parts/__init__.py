@@ -1,0 +1,1 @@
+"""Forwards on hmops, each for one kind of stock module."""

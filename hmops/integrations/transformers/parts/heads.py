@@ -1,0 +1,37 @@
+"""The transformers models around a decoder, such as the one with the language-model head."""
+
+from types import MethodType
+from typing import Any
+
+from hmops.integrations.transformers.indexer_loss import IndexerLoss, reported
+from hmops.integrations.transformers.parts.base import Part
+from hmops.integrations.transformers.parts.decoders import Decoder, in_requested_form
+from hmops.integrations.transformers.trl import with_indexer_loss
+
+
+class Head(Part):
+    """Reports its decoder's indexer loss, which the stock forward would drop, and joins it to its own loss."""
+
+    def forward(self, **arguments: Any) -> Any:
+        if "hmops_loss" in arguments:  # a model around this one reports it
+            return super().forward(**arguments)
+        step_labels, return_dict = arguments.get("num_items_in_batch"), arguments.pop("return_dict", None)
+        loss = IndexerLoss(arguments, by_labels=step_labels is not None)
+        outputs = super().forward(**arguments, hmops_loss=loss, return_dict=True)
+        if loss.is_wanted:
+            outputs = reported(outputs, loss, step_labels)
+        return in_requested_form(outputs, return_dict, self.config)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """TRL sets its forward on the instance, and peft calls that directly, past `__call__` and every hook."""
+        if name == "forward" and isinstance(value, MethodType) and value.__self__ is self:
+            value = MethodType(with_indexer_loss(value.__func__, is_on=lambda model: isinstance(model, Head)), self)
+        super().__setattr__(name, value)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Released pickles hold the stage here, and not on the decoder."""
+        training = state.pop("indexer_training", None)
+        super().__setstate__(state)
+        for module in self.modules() if training else ():
+            if isinstance(module, Decoder):
+                module.indexer_training = training

@@ -1,0 +1,104 @@
+"""Whoever calls a model that was patched with `indexer_loss`, its indexers learn, or training raises."""
+
+import pytest
+import torch
+from datasets import Dataset
+from peft import LoraConfig, get_peft_model
+from tokenizers import Tokenizer, models
+from torch.testing import assert_close
+from torch.utils._pytree import tree_map
+from transformers import DataCollatorForSeq2Seq, PreTrainedTokenizerFast, Trainer, TrainingArguments
+from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
+
+from hmops.integrations.transformers import patch
+from tests.integrations.tiny import VOCABULARY, batch, gradients
+from tests.integrations.zoo import compiled, shallow
+
+WORDS = Tokenizer(models.WordLevel({str(token): token for token in range(VOCABULARY)}, unk_token="2"))
+TOKENIZER = PreTrainedTokenizerFast(tokenizer_object=WORDS, pad_token="0", eos_token="1")
+ONE_STEP = {"max_steps": 1, "optim": "sgd", "learning_rate": 1.0, "max_grad_norm": 0, "use_cpu": True, "bf16": False}
+ONE_STEP |= {"save_strategy": "no", "report_to": [], "disable_tqdm": True, "gradient_checkpointing": False}
+
+
+def sample(length, labels):
+    tokens = torch.randint(3, VOCABULARY, (length,), generator=torch.Generator().manual_seed(length)).tolist()
+    return {"input_ids": tokens, "labels": [-100] * (length - labels) + tokens[-labels:]}
+
+
+SAMPLES = [sample(40, 3), sample(9, 8), sample(25, 5), sample(14, 12)]
+
+
+def learner(stage="sparse", kind="deepseek_v32"):
+    return patch(shallow(kind)[1], indexer_loss=stage)
+
+
+def step_of(trainer):
+    """How far one step moves each parameter that learns."""
+    learning = {name: parameter for name, parameter in trainer.model.named_parameters() if parameter.requires_grad}
+    before = {name: parameter.detach().clone() for name, parameter in learning.items()}
+    trainer.train()
+    return {name: parameter.detach() - before[name] for name, parameter in learning.items()}
+
+
+def plain_trainer(model, folder, **options):
+    arguments = TrainingArguments(folder, per_device_train_batch_size=4, **ONE_STEP | options)
+    return Trainer(model, arguments, DataCollatorForSeq2Seq(TOKENIZER), Dataset.from_list(SAMPLES))
+
+
+def with_lora(model):
+    torch.manual_seed(0)
+    return get_peft_model(model, LoraConfig(r=2, target_modules=["wq_b", "q_b_proj"], init_lora_weights=False))
+
+
+@pytest.mark.parametrize(
+    ("stage", "wrap", "micro_batches", "options"),
+    [
+        ("sparse", None, 1, {}),
+        ("dense", None, 4, {"gradient_checkpointing": True}),
+        ("sparse", with_lora, 2, {"padding_free": True, "max_length": None}),
+    ],
+    ids=["whole", "accumulated", "packed-lora"],
+)
+def test_a_step_of_sft_trainer_is_one_of_trainer(stage, wrap, micro_batches, options, tmp_path):
+    ours, theirs = (wrap(learner(stage)) if wrap else learner(stage) for _ in range(2))
+    sizes = {"per_device_train_batch_size": 4 // micro_batches, "gradient_accumulation_steps": micro_batches}
+    config = SFTConfig(tmp_path, router_aux_loss_coef=0.0, **ONE_STEP | sizes | options)
+    found = step_of(SFTTrainer(ours, config, train_dataset=Dataset.from_list(SAMPLES), processing_class=TOKENIZER))
+    assert_close(found, step_of(plain_trainer(theirs, tmp_path)), rtol=1e-4, atol=1e-6)
+    assert all(change.any() for name, change in found.items() if "indexer" in name)
+
+
+def test_the_indexers_learn_under_dpo(tmp_path):
+    pairs = Dataset.from_list([{"prompt": "5", "chosen": "6", "rejected": "7"}])
+    config = DPOConfig(tmp_path, **ONE_STEP)
+    trainer = DPOTrainer(learner(), learner(None), config, train_dataset=pairs, processing_class=TOKENIZER)
+    assert all(change.any() for name, change in step_of(trainer).items() if "indexer.w" in name)
+
+
+def test_label_smoothing_says_what_to_do(tmp_path):
+    with pytest.raises(RuntimeError, match=r"Add `outputs\.indexer_loss` to the loss"):
+        plain_trainer(learner(), tmp_path, label_smoothing_factor=0.1).train()
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_a_head_of_ones_own_adds_the_loss_or_is_told_to(is_compiled):
+    model, tokens = learner("dense"), batch()["input_ids"]
+    decoder = compiled(model.model, []) if is_compiled else model.model
+    outputs = decoder(tokens, use_cache=False)
+    assert_close(model.lm_head(outputs.last_hidden_state), model(tokens).logits)
+    (outputs.last_hidden_state.sum() + outputs.indexer_loss).backward()
+    assert model.model.layers[0].self_attn.indexer.wk.weight.grad.any()
+    with pytest.raises(RuntimeError, match="leaves that loss out"):
+        decoder(tokens, use_cache=False).last_hidden_state.sum().backward()
+
+
+@pytest.mark.parametrize("kind", ["deepseek_v4", "deepseek_v32"])
+def test_accumulation_does_not_change_the_gradient_of_a_packed_row(kind):
+    model = learner(kind=kind)
+
+    def flattened(samples):
+        inputs = {name: [value for each in samples for value in each[name]] for name in ("input_ids", "labels")}
+        inputs["position_ids"] = [place for each in samples for place in range(len(each["labels"]))]
+        return gradients(model, **{name: torch.tensor([row]) for name, row in inputs.items()}, num_items_in_batch=28)
+
+    assert_close(flattened(SAMPLES), tree_map(lambda *parts: sum(parts), *(flattened([each]) for each in SAMPLES)))

@@ -1,0 +1,65 @@
+"""A continued cache runs on the ops that train, and stays one that the stock code can read."""
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from tests.integrations.test_patch import hmops_calls
+from tests.integrations.tiny import batch
+from tests.integrations.zoo import SPARSE, padded, pair
+
+
+@torch.no_grad()
+def in_steps(models, tokens, lengths, mask=None):
+    """The logits, with the models taking turns at one cache."""
+    cache, logits, stop = None, [], 0
+    for turn, length in enumerate(lengths):
+        start, stop = stop, stop + length
+        seen = None if mask is None else mask[:, :stop]
+        outputs = models[turn % len(models)](tokens[:, start:stop], attention_mask=seen, cache=cache)
+        cache = outputs.cache
+        logits.append(outputs.logits)
+    return torch.cat(logits, 1)
+
+
+@pytest.mark.parametrize("kind", SPARSE)
+def test_a_cache_is_continued_as_stock_continues_it(kind):
+    (stock, patched), inputs = pair(kind), padded(22, [(0, 22), (2, 22), (5, 19)])
+    inputs["attention_mask"][0, 8:11] = 0
+    arguments = inputs["input_ids"], [3, 1, 1, 7, 1, 4, 5], inputs["attention_mask"]
+    expected = in_steps([stock], *arguments)
+    calls = hmops_calls(lambda: assert_close(in_steps([patched], *arguments), expected))
+    assert calls["dsa_sparse_attention"] == 7 * hmops_calls(lambda: patched(**inputs))["dsa_sparse_attention"]
+    assert_close(in_steps([patched, stock], *arguments), expected)
+
+
+@pytest.mark.parametrize("options", [{"num_beams": 2}, {"prompt_lookup_num_tokens": 3}], ids=["reordered", "cropped"])
+def test_a_cache_that_generation_edits(options):
+    prompt = batch(1, 5)["input_ids"].repeat(1, 3)
+    expected, actual = (model.eval().generate(prompt, max_new_tokens=8, **options) for model in pair("deepseek_v4"))
+    assert torch.equal(actual, expected)
+
+
+def test_a_static_cache_runs_the_stock_attention():
+    prompt, options = batch()["input_ids"], {"max_new_tokens": 3, "cache_implementation": "static"}
+    expected, actual = (model.eval().generate(prompt, **options) for model in pair("deepseek_v32"))
+    assert torch.equal(actual, expected)
+
+
+def test_sampled_log_probabilities_are_the_training_forwards_in_bfloat16():
+    model, tokens = pair("deepseek_v4")[1].bfloat16(), batch(2, 40)["input_ids"]
+    sampled, trained = in_steps([model], tokens, [16] + [1] * 24), model(tokens).logits
+    assert (sampled.float().log_softmax(-1) - trained.float().log_softmax(-1))[:, 16:].abs().mean() < 1e-3
+
+
+@pytest.mark.parametrize("kind", SPARSE)
+def test_under_autocast_the_cache_has_the_stock_dtypes(kind):
+    inputs = batch()
+
+    def dtypes(model):
+        with torch.autocast("cpu"):
+            layers = model(**inputs).cache.layers
+        return [states.dtype for layer in layers for states in getattr(layer, "compressed_states", {}).values()]
+
+    stock, patched = pair(kind)
+    assert dtypes(patched) == dtypes(stock) != []
