@@ -3,6 +3,7 @@
 from hmops import diagnostics, nn, primitives
 from hmops import distributed as _distributed  # noqa: F401 (arms the DTensor rules)
 from hmops._version import __version__ as __version__
+from hmops.core.custom_vjp import custom_vjp
 from hmops.core.define import define_op
 from hmops.core.dispatch.backends import BackendError, backend
 from hmops.core.dispatch.explain import explain
@@ -33,6 +34,7 @@ __all__ = [
     "Spec",
     "backend",
     "build_mega_gate_plan",
+    "custom_vjp",
     "define_op",
     "diagnostics",
     "dsa_compress",

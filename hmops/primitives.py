@@ -8,8 +8,6 @@ from hmops.ops.dsa.dense_primitives import kl_op as dsa_dense_indexer_kl_loss
 from hmops.ops.dsa.indexer import indexer_op as dsa_indexer
 from hmops.ops.dsa.sparse_loss import kl_op as dsa_kl_loss
 from hmops.ops.gate.primitives import gate_op as mega_gate
-from hmops.ops.gate.primitives import restricted_gate_op as mega_gate_restricted
-from hmops.ops.gate.primitives import restricted_route_op as mega_gate_route_restricted
 from hmops.ops.gate.primitives import route_op as mega_gate_route
 from hmops.ops.grouped_matmul.primitives import accumulate_op as grouped_matmul_accumulate_
 from hmops.ops.grouped_matmul.primitives import matmul_op as grouped_matmul
@@ -34,9 +32,7 @@ __all__ = [
     "grouped_matmul_accumulate_",
     "grouped_matmul_outer",
     "mega_gate",
-    "mega_gate_restricted",
     "mega_gate_route",
-    "mega_gate_route_restricted",
     "mhc_head",
     "mhc_post",
     "mhc_pre",
@@ -45,3 +41,6 @@ __all__ = [
     "sinkhorn",
     "swiglu",
 ]
+
+# Their former names, from when groups and given experts had ops of their own.
+mega_gate_restricted, mega_gate_route_restricted = mega_gate, mega_gate_route

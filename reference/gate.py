@@ -67,34 +67,14 @@ def mega_gate_route(
     routed_scaling_factor: float,
     scoring_func: str,
     normalize: bool,
+    num_groups: int = 1,
+    top_k_groups: int = 1,
+    group_top_k: int = 1,
+    expert_indices: Tensor | None = None,
     *,
     indices: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Weights, indices, and the logits that backward needs: the selected ones, or for softmax the whole row."""
-    z = wide(logits)
-    s = scores_of(z, scoring_func)
-    if indices is None:
-        indices = select(biased(s, correction_bias, vision_bias, image_mask), top_k)
-    return _weigh(z, s.gather(-1, indices), indices, routed_scaling_factor, scoring_func, normalize)
-
-
-def mega_gate_route_restricted(
-    logits: Tensor,
-    correction_bias: Tensor,
-    vision_bias: Tensor | None,
-    image_mask: Tensor | None,
-    top_k: int,
-    routed_scaling_factor: float,
-    scoring_func: str,
-    normalize: bool,
-    num_groups: int,
-    top_k_groups: int,
-    group_top_k: int,
-    expert_indices: Tensor | None,
-    *,
-    indices: Tensor | None = None,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Routing within the best groups of experts, or to `expert_indices`."""
     z = wide(logits)
     s = scores_of(z, scoring_func)
     options = routed_scaling_factor, scoring_func, normalize
@@ -102,7 +82,9 @@ def mega_gate_route_restricted(
         given = expert_indices.to(z.device, torch.int64)
         indices = given.clamp(0, z.shape[-1] - 1)  # on an accelerator they are unchecked
         return _weigh(z, s.gather(-1, indices).masked_fill(indices != given, torch.nan), indices, *options)
-    if indices is None:
+    if indices is None and num_groups == 1:
+        indices = select(biased(s, correction_bias, vision_bias, image_mask), top_k)
+    elif indices is None:
         merits = biased(s, correction_bias, vision_bias, image_mask)
         experts = open_experts(merits, num_groups, top_k_groups, group_top_k)
         indices = experts.gather(-1, select(stage("OpenGroups", merits.gather(-1, experts)), top_k))
@@ -176,7 +158,9 @@ def mega_gate_route_vjp(
     return logits_vjp(d_weights, d_kept, indices, kept, routed_scaling_factor, scoring_func, normalize, experts)
 
 
-def _pushed(t_kept: Tensor, kept: Tensor, indices: Tensor, scoring_func: str) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+def _scores_with_tangents(
+    t_kept: Tensor, kept: Tensor, indices: Tensor, scoring_func: str
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """s and u, each with its tangent. Every scoring function has a symmetric Jacobian."""
     s = scores_of(kept, scoring_func)
     t_s = scores_vjp(t_kept, kept, s, scoring_func)
@@ -195,7 +179,7 @@ def mega_gate_route_jvp(
     d_logits: Tensor, indices: Tensor, kept: Tensor, routed_scaling_factor: float, scoring_func: str, normalize: bool
 ) -> tuple[Tensor, None, Tensor]:
     t_kept = wide(d_logits if scoring_func == "softmax" else d_logits.gather(-1, indices))
-    _, _, u, t_u = _pushed(t_kept, kept, indices, scoring_func)
+    _, _, u, t_u = _scores_with_tangents(t_kept, kept, indices, scoring_func)
     return routed_scaling_factor * (_normalized(u, t_u)[1] if normalize else t_u), None, t_kept
 
 
@@ -209,7 +193,7 @@ def mega_gate_route_hvp(
     normalize: bool,
 ) -> tuple[None, Tensor]:
     """All of the curvature lies in `kept`, which is linear in the logits."""
-    s, t_s, u, t_u = _pushed(t_kept, kept, indices, scoring_func)
+    s, t_s, u, t_u = _scores_with_tangents(t_kept, kept, indices, scoring_func)
     d_u = routed_scaling_factor * d_weights
     t_d_u = torch.zeros_like(d_u)
     if normalize:
@@ -220,10 +204,10 @@ def mega_gate_route_hvp(
         d_s, t_d_s = (torch.zeros_like(s).scatter_add(-1, indices, slots) for slots in (d_u, t_d_u))
         turned = t_s * (d_s - (d_s * s).sum(-1, keepdim=True)) - s * (d_s * t_s).sum(-1, keepdim=True)
         return None, scores_vjp(t_d_s, kept, s, scoring_func) + turned
-    return None, scores_vjp(t_d_u + d_u * t_kept * _bend(kept, s, scoring_func), kept, s, scoring_func)
+    return None, scores_vjp(t_d_u + d_u * t_kept * _log_slope_derivative(kept, s, scoring_func), kept, s, scoring_func)
 
 
-def _bend(z: Tensor, s: Tensor, scoring_func: str) -> Tensor:
+def _log_slope_derivative(z: Tensor, s: Tensor, scoring_func: str) -> Tensor:
     """An elementwise score's second derivative over its first."""
     if scoring_func == "sigmoid":
         return (-z).sigmoid() - s
@@ -246,28 +230,10 @@ def mega_gate(
     routed_scaling_factor: float,
     scoring_func: str,
     normalize: bool,
-    *,
-    indices: Tensor | None = None,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    z = _project(hidden_states, weight)
-    options = top_k, routed_scaling_factor, scoring_func, normalize
-    return z, *mega_gate_route(z, correction_bias, vision_bias, image_mask, *options, indices=indices)
-
-
-def mega_gate_restricted(
-    hidden_states: Tensor,
-    weight: Tensor,
-    correction_bias: Tensor,
-    vision_bias: Tensor | None,
-    image_mask: Tensor | None,
-    top_k: int,
-    routed_scaling_factor: float,
-    scoring_func: str,
-    normalize: bool,
-    num_groups: int,
-    top_k_groups: int,
-    group_top_k: int,
-    expert_indices: Tensor | None,
+    num_groups: int = 1,
+    top_k_groups: int = 1,
+    group_top_k: int = 1,
+    expert_indices: Tensor | None = None,
     *,
     indices: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -275,7 +241,7 @@ def mega_gate_restricted(
     options = top_k, routed_scaling_factor, scoring_func, normalize, num_groups, top_k_groups, group_top_k
     biases = correction_bias, vision_bias, image_mask
     args = z, *biases, *options, expert_indices
-    return z, *mega_gate_route_restricted(*args, indices=indices)
+    return z, *mega_gate_route(*args, indices=indices)
 
 
 def mega_gate_vjp(

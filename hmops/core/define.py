@@ -6,24 +6,23 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from hmops.core.autodiff.backward import backward_of
-from hmops.core.autodiff.derivatives import FromBackwardPrimitive, FromOtherOps, FromReference
-from hmops.core.autodiff.explicit import BySymmetry, WithJvp, of_derivative
-from hmops.core.autodiff.passthrough import define_passthrough
-from hmops.core.autodiff.tangents import hvp_of, jvp_of
+from hmops.core.autodiff.backward_primitive import backward_of
+from hmops.core.autodiff.bilinear import Bilinear
+from hmops.core.autodiff.composite import FromOtherOps
+from hmops.core.autodiff.first_order import FromBackwardPrimitive, WithJvp, of_derivative
+from hmops.core.autodiff.reference import FromReference
+from hmops.core.autodiff.second_order import BySymmetry
+from hmops.core.autodiff.tangent_primitives import hvp_of, jvp_of
 from hmops.core.facts import Facts, parse_axes
+from hmops.core.install import check_op_name, check_value_names, install, installed_ops
 from hmops.core.op import Op
-from hmops.core.primitive import Primitive, Specs, registry
-from hmops.core.signature import Parameter, Rule, as_tuple, parameters_of
+from hmops.core.primitive import Primitive, Specs
+from hmops.core.signature import REQUIRED, Parameter, Rule, as_tuple, parameters_of
 from hmops.core.torch_glue.lazy import when_imported
-from hmops.core.torch_glue.registration import Entry, entries, is_taken
+from hmops.core.user_kernels import register_tangent_primitive
 from hmops.kernels.interface import Spec
 
 Function = Callable[..., Any]
-
-_RESERVED = {"backend", "batch_dims", "bind", "needs", "out", "wanted"}
-
-_defined: dict[str, Op] = {}
 
 # torch's module imports triton, so we wait for someone else to want it.
 when_imported("torch.utils.flop_counter", lambda: importlib.import_module("hmops.core.torch_glue.flops"))
@@ -47,6 +46,7 @@ def define_op(
     check_values: Callable[..., None] | None = None,
     jvp: Function | None = None,
     hvp: Function | None = None,
+    bilinear: Sequence[tuple[str, str]] = (),
     saved_for: Mapping[str, Sequence[str]] | None = None,
     saved_on: Mapping[str, Sequence[str]] | None = None,
     axes: Mapping[str, str] | None = None,
@@ -65,16 +65,18 @@ def define_op(
     vjp_stages: str = "",
     part_of: str | None = None,
     example: Function | None = None,
+    opt_in: Sequence[str] = (),
+    former_names: Sequence[str] = (),
 ) -> Op:
-    """Register `torch.ops.<namespace>.<op>` and its backward, with fake, vmap and autograd rules.
+    """Make an op that works under every transform from rules in plain torch. Kernels can then be registered for it.
 
-    Every rule asks for the arguments that it needs by name. Defining a name again replaces the op.
-    docs/guides/defining-ops.md has examples.
+    Every rule asks for the arguments that it needs by name, and must depend on them alone. For an existing pair of
+    kernels that needs only first gradients, `custom_vjp` is shorter.
 
     Args:
-        name: "namespace::op".
-        forward: The op in plain torch. Its annotations give the schema. A keyword parameter named after an integer
-            output receives the kernel's choice when the forward is differentiated or replayed.
+        name: "namespace::op". Using a name again replaces that op.
+        forward: The op in plain torch. Its annotations and defaults give the schema. A keyword parameter named after
+            an integer output receives the kernel's choice when the forward is differentiated or replayed.
         vjp: The gradients of the `differentiable` inputs, in plain torch, or None for an op with no gradient. It
             takes `d_<output>` for each float output, and may ask for inputs and outputs; only those are saved. An
             absent cotangent is zeros, or None if annotated `Tensor | None`. `wanted.d_<input>` is the Spec of each
@@ -92,12 +94,14 @@ def define_op(
             forward-mode and higher derivatives of a vmapped call loop over the samples.
         host_inputs: Integer tensors that may be on another device than the rest.
         check_values: Raises ValueError for bad values. It runs when `host_inputs` are on the CPU, or
-            HMOPS_CHECK_VALUES=1.
+            HMOPS_CHECK_VALUES=1, but not if one of them that it annotates as `Tensor` is None.
         jvp: A tangent for each output, from the tangents `d_<input>`; by default `forward` is differentiated. It may
             call ops by `bind(op, *args)`, and this op's backward by `vjp(**changed)`. The VJP rule may then ask for
             `bind` too, and for `needs`, the names of the inputs to serve, but then has no kernels.
         hvp: The tangents of the gradients, from the cotangents and the tangents `t_<name>` of what `vjp` reads; then
             a result for each float output that `vjp` reads. With `jvp`, it gives every Hessian-vector product.
+        bilinear: `[(a, b), ...]` says that the op is a sum of products a·b, each linear in both, and of any other
+            differentiable inputs. That gives `jvp`, `hvp` and `saved_for`.
         saved_for: `{input: inputs}` saves the first only if one of the others needs a gradient. Else `vjp` gets zeros.
         saved_on: `{output: device types}` saves that output there for backward kernels, which elsewhere get None.
         axes: `{"tensor tensor": "axis axis"}` names each tensor's axes, after any row axes. `_` is an unnamed one.
@@ -118,34 +122,35 @@ def define_op(
         vjp_stages: The same for `vjp`.
         part_of: The op whose name covers this one in `capture(ops=...)`.
         example: `example(draw, tokens)` gives the arguments of a call, for `hmops check` and `hmops bench`.
+        opt_in: Options that were added later and change the result. A registered kernel gets a call that sets
+            one only if it, or its `declines`, names that option, or if the rule that it replaces does not read it.
+        former_names: Other names by which stored programs and captures may call the op.
+
+    Returns:
+        The op, which is also `torch.ops.<namespace>.<op>`.
     """
-    _check_name(name)
+    check_op_name("define_op", name)
     passthrough, saved_for, selects = dict(passthrough or {}), dict(saved_for or {}), dict(selects or {})
+    saved_on = dict(saved_on or {})
     lists = {"outputs": outputs, "differentiable": differentiable, "residuals": residuals, "rows": rows}
     lists |= {"host_inputs": host_inputs, "constants": constants, "masks": masks, "detached": detached}
-    for option, value in [*lists.items(), *(("a value of saved_for", readers) for readers in saved_for.values())]:
-        if isinstance(value, str):
-            raise TypeError(f"{name}: {option} is the string {value!r}, expected a list of names")
-    if jvp and not vjp:
-        raise ValueError(f"{name}: jvp needs a vjp too")
-    seeded = inspect.signature(vjp).parameters if vjp else {}
-    binds = jvp and bool({"bind", "needs"} & seeded.keys())
-    if hvp and (not jvp or binds):
-        raise ValueError(f"{name}: hvp needs a jvp too, and a vjp that binds no op")
-    if strays := set(detached) - set(outputs):
-        raise ValueError(f"{name}: {strays.pop()} is in detached, but the op has no such output")
+    lists |= {"opt_in": opt_in, "former_names": former_names}
+    lists |= {f"saved_for[{key!r}]": value for key, value in saved_for.items()}
+    lists |= {f"saved_on[{key!r}]": value for key, value in saved_on.items()}
+    _check_are_lists(name, lists)
+
     declared = inspect.signature(forward).parameters
     pinned = [output for output in outputs if output in declared and declared[output].default is None]
     parameters = parameters_of(name, forward, skip=pinned)
     names, results = [p.name for p in parameters], [*outputs, *residuals]
     differentiable = [p.name for p in parameters if p.is_tensor] if differentiable is None else differentiable
+    check_value_names(name, parameters, [*results, *passthrough])
     readers = [reader for group in saved_for.values() for reader in group]
-    inputs = [*differentiable, *rows, *host_inputs, *constants, *saved_for, *readers]
-    _check_names(name, parameters, [*results, *passthrough], inputs)
-    if passthrough and (
-        len(passthrough) > 1 or not vjp or binds or not set(passthrough.values()) <= set(differentiable)
-    ):
-        raise ValueError(f"{name}: passthrough takes one differentiable input, of an op with a vjp that binds no op")
+    _check_are_tensors(name, parameters, [*differentiable, *rows, *host_inputs, *constants, *saved_for, *readers])
+    if unknown := [output for output in (*detached, *saved_on) if output not in outputs]:
+        raise ValueError(f"{name}: {unknown[0]} is in detached or saved_on, but the op has no such output")
+    if required := set(opt_in) - {p.name for p in parameters if p.default is not REQUIRED}:
+        raise ValueError(f"{name}: {required.pop()} is in opt_in, expected a parameter with a default")
 
     splits = {"independent": independent, "gathered": gathered} | ({} if callable(summed) else {"summed": summed})
     named_axes = parse_axes(name, axes or {}, tokens=tokens, **splits)
@@ -166,24 +171,12 @@ def define_op(
         {output: Rule(name, rule, [*names, *results]) for output, rule in selects.items()},
         example,
     )
+    asked_by_vjp = inspect.signature(vjp).parameters if vjp else {}
+    varying = [output for output in outputs if f"d_{output}" in asked_by_vjp and output not in detached]
     shape_rule = Rule(name, shapes, names)
-    varying = [output for output in outputs if f"d_{output}" in seeded and output not in detached]
 
     def output_specs(specs: dict[str, Any]) -> Specs:
-        found = as_tuple(shape_rule(specs))
-        if not all(spec is None or isinstance(spec, Spec) for spec in found):
-            raise TypeError(f"the shape rule gave {found}, expected a hmops.Spec or None for each result")
-        if vjp and any(spec and spec.dtype.is_complex for spec in (*found, *map(specs.get, differentiable))):
-            raise TypeError("an input or output is complex, expected real tensors in an op with derivatives")
-        if len(found) != len(results):
-            raise TypeError(f"the shape rule gave {len(found)} Specs, expected {results}")
-        for output, spec in zip(outputs, found, strict=False):
-            if vjp and spec and spec.dtype.is_floating_point and output not in (*varying, *detached):
-                raise TypeError(f"the VJP rule must take the cotangent d_{output}")
-        found = tuple(spec and spec._replace(shape=tuple(spec.shape)) for spec in found)
-        leading = dict.fromkeys(primitive.row_inputs | primitive.row_outputs, primitive.row_axes(specs) or 0)
-        facts.check(specs, dict(zip(results, found, strict=True)), leading)
-        return found
+        return _checked_specs(primitive, specs, shape_rule(specs), [*varying, *detached, *residuals] if vjp else None)
 
     primitive = Primitive(
         name,
@@ -201,34 +194,43 @@ def define_op(
         check_values=check_values,
         flops=flops and Rule(name, flops, names),
         stages=stages,
-        saved_on=dict(saved_on or {}),
+        saved_on=saved_on,
+        opt_in=tuple(opt_in),
     )
-    common: Any = primitive, differentiable, varying, broadcasts, pinned, saved_for
-    defaults = {key: p.default for key, p in declared.items() if key in names and p.default is not p.empty}
-    if vjp is None:
-        return _install(primitive, FromReference(*common), len(outputs), defaults, None)
 
-    def install_with_backward() -> Op:
-        hidden = *detached, *residuals, *primitive.saved_on
+    # A VJP rule that calls other ops needs no primitive of its own.
+    is_composite = "bind" in asked_by_vjp or "needs" in asked_by_vjp
+    if bilinear:
+        product = Bilinear(primitive, bilinear)
+        jvp, saved_for = jvp or product.jvp_rule(), product.saved_for() | saved_for
+        hvp = hvp or (None if is_composite else product.hvp_rule())
+    if jvp and not vjp:
+        raise ValueError(f"{name}: jvp needs a vjp too")
+    if hvp and (not jvp or is_composite):
+        raise ValueError(f"{name}: hvp needs a jvp too, and a vjp that binds no op")
+    has_backward = vjp is not None and not is_composite
+    if passthrough and (len(passthrough) > 1 or not has_backward or not {*passthrough.values()} <= {*differentiable}):
+        raise ValueError(f"{name}: passthrough takes one differentiable input, of an op with a vjp that binds no op")
+
+    common: Any = primitive, differentiable, varying, broadcasts, pinned, saved_for
+    derivatives, of_backward = FromReference(*common), None
+    if vjp and jvp and is_composite:
+        vjp_rule = Rule(name, vjp, [*names, *(f"d_{output}" for output in outputs), "needs", "bind"])
+        jvp_rule = Rule(name, jvp, [*names, *(f"d_{source}" for source in differentiable), "bind"])
+        derivatives = FromOtherOps(*common, vjp_rule=vjp_rule, jvp_rule=jvp_rule)
+    elif vjp:
         backward = backward_of(primitive, vjp, (*detached, *residuals), passthrough, vjp_flops, vjp_stages)
-        derivatives = (WithJvp if jvp else FromBackwardPrimitive)(*common, backward=backward)
+        kernels_only = *detached, *residuals, *saved_on
         # In double backward, the JVP rule has only what the backward has saved.
         unsaved = backward.unsaved if hvp else frozenset()
-        pushes = jvp and jvp_of(primitive, backward, jvp, outputs, hidden, unsaved)
-        curves = hvp and hvp_of(primitive, backward, hvp, varying, hidden)
-        _check_free(name, backward.qualname)
-        primitive.backward, primitive.jvp, primitive.hvp = backward, pushes, curves
-        return _install(primitive, derivatives, len(outputs), defaults, next(iter(passthrough.values()), None))
-
-    asked = {*seeded, *(inspect.signature(jvp).parameters if jvp else ())}
-    if not jvp or hvp or passthrough or saved_on or (not binds and asked & {"vjp", "wanted", *outputs}):
-        return install_with_backward()
-    # With nothing for a backward primitive to do yet, both rules run in the open.
-    vjp_rule = Rule(name, vjp, [*names, *(f"d_{output}" for output in outputs), "needs", "bind"])
-    jvp_rule = Rule(name, jvp, [*names, *(f"d_{source}" for source in differentiable), "bind"])
-    op = _install(primitive, FromOtherOps(*common, vjp_rule=vjp_rule, jvp_rule=jvp_rule), len(outputs), defaults, None)
-    op._add_backward = None if binds else install_with_backward
-    return op
+        primitive.backward = backward
+        primitive.jvp = jvp and jvp_of(primitive, backward, jvp, outputs, kernels_only, unsaved)
+        primitive.hvp = hvp and hvp_of(primitive, backward, hvp, varying, kernels_only)
+        derivatives = (WithJvp if jvp else FromBackwardPrimitive)(*common, backward=backward)
+        fields = of_derivative(derivatives, backward)
+        of_backward = BySymmetry(**fields, forward=derivatives) if hvp else FromReference(**fields)  # type: ignore[arg-type]
+    source = next(iter(passthrough.values()), None)
+    return install(primitive, len(outputs), derivatives, of_backward, source, former_names)
 
 
 def define_accumulating_op(
@@ -252,67 +254,48 @@ def define_accumulating_op(
         stages=stages,
         adds=term,
     )
-    entries[name] = Entry(name)
-    entries[name].register(primitive, ())
-    return _defined.setdefault(name, Op(primitive, None, 0, {}, None))
+    return install(primitive, 0, None)
 
 
-def open_to_kernels(*ops: Op, rules: Sequence[str] = ("jvp", "hvp")) -> None:
-    """Make primitives of these ops' rules, for kernels that the built-in backends list."""
+def register_tangent_primitives(*ops: Op, rules: Sequence[str] = ("jvp", "hvp")) -> None:
+    """Register these ops' `jvp` and `hvp` primitives, so that the built-in backends can list kernels for them."""
     for op in ops:
         for rule in rules:
-            op._open_to_kernels(getattr(op._forward, rule))
+            register_tangent_primitive(getattr(op._forward, rule), op._derivatives)
 
 
 def ops_with_examples() -> list[Op]:
-    return [op for op in _defined.values() if op._forward.facts.example]
+    return [op for op in installed_ops.values() if op._forward.facts.example]
 
 
-def _install(
-    primitive: Primitive, derivatives: FromReference, output_count: int, defaults: dict[str, Any], source: str | None
-) -> Op:
-    """A faulty definition has been refused by now, so it cannot cost the op that it would replace."""
-    name, backward = primitive.qualname, primitive.backward
-    _check_free(name, name, *[f"{name}_passthrough"] * (source is not None))
-    if name in entries:
-        entries.pop(name).remove()
-    entry = entries[name] = Entry(name)
-    if backward is not None:
-        fields = of_derivative(derivatives, backward)
-        second = BySymmetry(**fields, forward=derivatives) if primitive.hvp else FromReference(**fields)  # type: ignore[arg-type]
-        entry.register_derivative(backward, second)
-    returns = ["Tensor"] * output_count + ["Tensor?"] * (len(primitive.outputs) - output_count)
-    entry.register(primitive, returns, derivatives)
-    fused = None
-    if source is not None:
-        fused = define_passthrough(entry, primitive, source, returns, derivatives), primitive.names.index(source)
-    edition = _defined[name]._edition + 1 if name in _defined else 1
-    op = Op(primitive, derivatives, output_count, defaults, fused, edition)
-    vars(_defined.setdefault(name, op)).update(vars(op))  # whoever holds the old op now holds the new one
-    return _defined[name]
+def _checked_specs(
+    primitive: Primitive, specs: dict[str, Any], found: Any, may_be_float: Sequence[str] | None
+) -> Specs:
+    """What a shape rule has returned. In an op with derivatives, only the results in `may_be_float` may be floats."""
+    found, results = as_tuple(found), primitive.outputs
+    if not all(spec is None or isinstance(spec, Spec) for spec in found):
+        raise TypeError(f"the shape rule gave {found}, expected a hmops.Spec or None for each result")
+    if len(found) != len(results):
+        raise TypeError(f"the shape rule gave {len(found)} Specs, expected {list(results)}")
+    if may_be_float is not None:
+        if any(spec and spec.dtype.is_complex for spec in (*found, *map(specs.get, primitive.differentiable))):
+            raise TypeError("an input or output is complex, expected real tensors in an op with derivatives")
+        for output, spec in zip(results, found, strict=True):
+            if spec and spec.dtype.is_floating_point and output not in may_be_float:
+                raise TypeError(f"the VJP rule must take the cotangent d_{output}")
+    found = tuple(spec and spec._replace(shape=tuple(spec.shape)) for spec in found)
+    leading = dict.fromkeys(primitive.row_inputs | primitive.row_outputs, primitive.row_axes(specs) or 0)
+    primitive.facts.check(specs, dict(zip(results, found, strict=True)), leading)
+    return found
 
 
-def _check_free(name: str, *qualnames: str) -> None:
-    own = [op.name() for op in entries[name].ops] if name in entries else []
-    for qualname in qualnames:
-        if qualname not in own and is_taken(qualname):
-            raise ValueError(f"define_op: {name} needs the name {qualname}, which another op has")
+def _check_are_lists(op: str, options: Mapping[str, object]) -> None:
+    for option, value in options.items():
+        if isinstance(value, str):
+            raise TypeError(f"{op}: {option} is the string {value!r}, expected a list of names")
 
 
-def _check_name(name: str) -> None:
-    if not re.fullmatch(r"[A-Za-z_]\w*::[A-Za-z_]\w*", name):
-        raise ValueError(f"define_op: name is {name!r}, expected 'namespace::op'")
-    if name in registry and registry[name].is_built_in:
-        raise ValueError(f"define_op: {name} is already defined, and is built in. Give it a kernel by register_kernel.")
-
-
-def _check_names(op: str, parameters: Sequence[Parameter], results: list[str], tensor_inputs: list[str]) -> None:
-    names = [*(p.name for p in parameters), *results]
+def _check_are_tensors(op: str, parameters: Sequence[Parameter], names: Sequence[str]) -> None:
     for name in names:
-        if name in _RESERVED or names.count(name) > 1 or (name.startswith("d_") and name[2:] in names):
-            raise ValueError(f"{op}: the name {name} is reserved or used twice")
-    if not any(p.type == "Tensor" for p in parameters):
-        raise ValueError(f"{op}: the forward needs a parameter annotated Tensor")
-    for name in tensor_inputs:
         if not any(p.name == name and p.is_tensor for p in parameters):
             raise ValueError(f"{op}: {name} is not a tensor parameter of the forward")

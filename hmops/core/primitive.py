@@ -61,28 +61,30 @@ class Primitive:
     jvp: "Primitive | None" = None
     hvp: "Primitive | None" = None
     kind: str = "forward"  # or which of those three it is
-    # A derivative's cotangents and tangents: what each belongs to, and the zeros that stand in when it is None.
-    seeds: dict[str, str] = field(default_factory=dict)
-    seed_specs: Callable[[dict[str, Any]], Specs] | None = None
+    # A derivative's vectors are its cotangents and tangents: what each belongs to, and a call's Specs of them.
+    vectors: dict[str, str] = field(default_factory=dict)
+    vector_specs: Callable[[dict[str, Any]], Specs] | None = None
     # Inputs that arrive as zeros of the right shape, because the forward did not keep them.
     unsaved: frozenset[str] = frozenset()
     # Outputs that only backward kernels read, and the device types on which they are saved. Elsewhere they are None.
     saved_on: Mapping[str, Collection[str]] = field(default_factory=dict)
     kernels: dict[str, tuple[Kernel, str | None]] = field(default_factory=dict)
+    # Options that a user's kernel must name, or else it gets only calls that leave them at their defaults.
+    opt_in: tuple[str, ...] = ()
+    # Its reference is a user's kernel, as `custom_vjp` makes it, and cannot be differentiated or run in float64.
+    is_opaque: bool = False
+    is_replaced: bool = False  # by a later definition of its op
     op: OpOverload = field(init=False)
 
     def __post_init__(self) -> None:
         self.name = self.qualname.partition("::")[2]
+        self.is_built_in = self.qualname.startswith("hmops::")
         self.names = tuple(p.name for p in self.parameters)
         self.defaults = {p.name: p.default for p in self.parameters if p.default is not REQUIRED}
-        self._default_args = tuple(list(p.default) if type(p.default) is tuple else p.default for p in self.parameters)
+        self.default_args = tuple(list(p.default) if type(p.default) is tuple else p.default for p in self.parameters)
         self.Outputs: Any = namedtuple("Outputs", self.outputs)  # type: ignore[misc]
         self.rule = functools.cache(self._rule)
         self.kernels[REFERENCE] = Kernel(self.reference), None
-
-    @property
-    def is_built_in(self) -> bool:
-        return self.qualname.startswith("hmops::")
 
     @property
     def is_tangent(self) -> bool:
@@ -95,18 +97,22 @@ class Primitive:
     @property
     def saved_names(self) -> tuple[str, ...]:
         """A derivative's arguments from the forward: some of its outputs, and its own arguments."""
-        return self.names[len(self.seeds) : -1]
+        return self.names[len(self.vectors) : -1]
+
+    def replaced_error(self) -> RuntimeError:
+        """For a derivative of an old definition, whose rules might call the new one."""
+        return RuntimeError(f"{self.qualname} has been defined again since this forward ran, so run it again")
 
     def _rule(self, function: Callable[..., Any]) -> Rule:
         if self.is_tangent and function is self.reference:  # it hands the whole call on to other primitives
             rule = Rule(self.name, function, [*self.names, "backend"])
-            rule.takes_none = frozenset(self.seeds)
+            rule.takes_none = frozenset(self.vectors)
             return rule
         return Rule(self.name, function, [*(name for name in self.names if name not in self.unsaved), "wanted", "out"])
 
     def with_defaults(self, args: Sequence[Any]) -> tuple[Any, ...]:
         """Every argument. In calling Python, the dispatcher leaves out the last ones that equal their defaults."""
-        return *args, *self._default_args[len(args) :]
+        return *args, *self.default_args[len(args) :]
 
     def specs(self, args: Sequence[Any], batch_dims: int) -> dict[str, Any]:
         """The arguments by name, each tensor as the Spec of one sample."""
@@ -141,7 +147,7 @@ class Primitive:
         try:
             rule(values)
         except ValueError as error:
-            name = self.name.removesuffix(f"_{self.kind}") if self.seeds else self.name
+            name = self.name.removesuffix(f"_{self.kind}") if self.vectors else self.name
             raise ValueError(f"{name}: {error}") from None
 
     def row_axes(self, specs: dict[str, Any]) -> int | None:
@@ -172,19 +178,19 @@ class Primitive:
 
     def gives_zeros(self, specs: dict[str, Any], outputs: Specs) -> bool:
         """Whether each output is empty or an empty sum, as with no tokens. The reference would still do its loops."""
-        if self.seed_specs is not None:
-            return all(spec is None or 0 in spec.shape for spec in self.seed_specs(specs))
+        if self.vector_specs is not None:
+            return all(spec is None or 0 in spec.shape for spec in self.vector_specs(specs))
         return bool(outputs and all(spec is None or 0 in spec.shape for spec in outputs)) or any(
             spec is not None and (position := self.facts.position(name, axis)) and spec.shape[position] == 0
             for axis in self.facts.summed_axes(specs)
             for name, spec in specs.items()
         )
 
-    def zero_seeds(self, rule: Rule, specs: dict[str, Any]) -> dict[str, Spec]:
-        """The absent seeds that `rule` has not declared optional."""
-        if self.seed_specs is None:
+    def absent_vectors(self, rule: Rule, specs: dict[str, Any]) -> dict[str, Spec]:
+        """The cotangents and tangents that are None, and that `rule` must get as zeros."""
+        if self.vector_specs is None:
             return {}
-        pairs = zip(self.seeds, self.seed_specs(specs), strict=True)
+        pairs = zip(self.vectors, self.vector_specs(specs), strict=True)
         return {name: spec for name, spec in pairs if spec and specs[name] is None and name not in rule.takes_none}
 
     def conform(self, results: Any, expected: Specs, like: Tensor, source: str) -> list[Tensor | None]:
@@ -196,7 +202,7 @@ class Primitive:
         for name, result, spec in zip(self.outputs, results, expected, strict=True):
             if spec is None:
                 conformed.append(None)
-            elif result is None and self.seeds:
+            elif result is None and self.vectors:
                 conformed.append(like.new_zeros(spec.shape, dtype=spec.dtype))
             elif (
                 result is None

@@ -4,6 +4,7 @@ import inspect
 import json
 import numbers
 import operator
+import sys
 import types
 import typing
 from collections.abc import Callable, Collection, Sequence
@@ -76,6 +77,10 @@ class Parameter(NamedTuple):
         if not isinstance(value, _PYTHON_TYPES[expected]) and not (value is None and self.is_optional):
             alternative = " or None" if self.is_optional else ""
             raise TypeError(f"{op}: {self.name} is a {type(value).__name__}, expected {expected}{alternative}")
+        for number in value if isinstance(value, (list, tuple)) else [value]:
+            limit = 2**63 if self.number_type is int else sys.float_info.max
+            if self.number_type and isinstance(number, numbers.Integral) and not -limit <= int(number) < limit:
+                raise ValueError(f"{op}: {self.name} is {value}, expected what fits in 64 bits")
 
 
 def _annotations(function: Callable[..., Any]) -> dict[str, Any]:
@@ -133,7 +138,9 @@ class Rule:
         self.names = tuple(p.name for p in declared if p.name in offered)
         if len(declared) < len(parameters):
             self.names += tuple(name for name in offered if name not in (*self.names, "wanted", "out"))
-        self.takes_none = frozenset(name for name, hint in _annotations(function).items() if _without_none(hint)[1])
+        annotations = _annotations(function)
+        self.takes_none = frozenset(name for name, hint in annotations.items() if _without_none(hint)[1])
+        self.needs_tensor = frozenset(name for name, hint in annotations.items() if hint is Tensor)
         by_position = [p.name for p in declared if p.kind is p.POSITIONAL_OR_KEYWORD]
         is_positional = len(self.names) > 1 and list(self.names) == by_position
         self._pick = operator.itemgetter(*self.names) if is_positional else None

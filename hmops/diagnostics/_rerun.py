@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hmops.core.autodiff.tracing import run_reference
+from hmops.core.autodiff.reference import run_reference
 from hmops.core.dispatch import backends
 from hmops.core.dispatch.execution import Plan
 from hmops.core.primitive import Primitive, find_primitive

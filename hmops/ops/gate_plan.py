@@ -16,6 +16,7 @@ ROUTE = """
     Sigmoid?    logits -> route_scores
     Softmax?    logits -> route_scores
     AddBias     route_scores text_bias* vision_bias* image_mask -> biased_scores
+    OpenGroups? biased_scores -> open_scores
     TopK        biased_scores -> top_indices
     Gather      route_scores top_indices -> selected_scores
     ReduceSum   selected_scores -> selected_sum

@@ -81,7 +81,7 @@ def _without_detached(apply: Callable[..., Tensors], point: Tensors) -> Callable
         output.untyped_storage().data_ptr()
         for call in calls
         for name, output in zip(call.primitive.outputs, call.outputs, strict=True)
-        if output is not None and call.primitive.backward and f"d_{name}" not in call.primitive.backward.seeds
+        if output is not None and call.primitive.backward and f"d_{name}" not in call.primitive.backward.vectors
     } - {0}
     kept = [not detached or output.untyped_storage().data_ptr() not in detached for output in outputs]
     return lambda *tensors: tuple(itertools.compress(apply(*tensors), kept))

@@ -20,11 +20,11 @@ def tangent_calls(
     moved = {name for name in forward.differentiable if values[name] is not None and values[name].requires_grad}
     if not moved or forward.backward is None:
         return
-    moved |= {name for name in forward.outputs if f"d_{name}" in forward.backward.seeds}
+    moved |= {name for name in forward.outputs if f"d_{name}" in forward.backward.vectors}
     values = {name: value.detach() if is_float(value) else value for name, value in values.items()}
     for tangent in (forward.jvp, forward.hvp):
         if tangent is not None and tangent.is_registered:
-            drawn = {name: draw(values[like]) if like in moved else None for name, like in tangent.seeds.items()}
+            drawn = {name: draw(values[like]) if like in moved else None for name, like in tangent.vectors.items()}
             wanted = [name.removeprefix("t_").removeprefix("d_") in moved - tangent.unsaved for name in tangent.outputs]
             rest = [*(values[name] for name in tangent.saved_names), wanted]
             plan = Plan(tangent, [*drawn.values(), *rest], backend, call.batch_dims)

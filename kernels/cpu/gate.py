@@ -16,11 +16,11 @@ def route(
     routed_scaling_factor: float,
     scoring_func: str,
     normalize: bool,
+    num_groups: int,
+    top_k_groups: int,
+    group_top_k: int,
+    expert_indices: Tensor | None,
     out: Any,
-    num_groups: int = 1,
-    top_k_groups: int = 1,
-    group_top_k: int = 1,
-    expert_indices: Tensor | None = None,
 ) -> None:
     options = routed_scaling_factor, scoring_func, normalize
     if expert_indices is None:
@@ -88,8 +88,5 @@ KERNELS = {
     "mega_gate_route_backward": Kernel(route_backward),
     "mega_gate": Kernel(gate, takes_samples=True),
     "mega_gate_backward": Kernel(gate_backward, takes_samples=True),
+    "mega_gate_route_jvp": Kernel(route_jvp, _reads_whole_rows),
 }
-KERNELS |= {
-    f"{op}_restricted{way}": KERNELS[op + way] for op in ("mega_gate", "mega_gate_route") for way in ("", "_backward")
-}
-KERNELS["mega_gate_route_jvp"] = KERNELS["mega_gate_route_restricted_jvp"] = Kernel(route_jvp, _reads_whole_rows)

@@ -136,6 +136,3 @@ KERNELS = {
     "mega_gate_backward": over_samples(mega_gate_backward, "kept", 2, _gate_backward_declines),
     "mega_gate_route_backward": over_samples(mega_gate_route_backward, "kept", 2, _route_backward_declines),
 }
-KERNELS |= {
-    f"{op}_restricted{way}": KERNELS[op + way] for op in ("mega_gate", "mega_gate_route") for way in ("", "_backward")
-}

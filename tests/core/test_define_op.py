@@ -49,8 +49,8 @@ def cube_vjp_kernel(out, d_y, x, weight, scale):
             target.copy_(gradient)
 
 
-def operands(*batch):
-    return torch.randn(*batch, 4, 3, dtype=torch.float64), torch.randn(3, dtype=torch.float64)
+def operands(*batch, dtype=torch.float64):
+    return torch.randn(*batch, 4, 3, dtype=dtype), torch.randn(3, dtype=dtype)
 
 
 TRANSFORMS = {
@@ -64,13 +64,21 @@ TRANSFORMS = {
 
 @pytest.mark.parametrize("name", TRANSFORMS)
 def test_transforms_of_a_mapped_call_keep_samples_apart(name):
-    args = operands(2)
+    # Small integers keep float32 exact, and only float32 goes to the kernels.
+    args = torch.randint(-3, 4, (2, 4, 3)).float(), torch.randint(1, 4, (3,)).float()
     found, expected = (TRANSFORMS[name](vmap(f, (0, None)))(*args) for f in (cube, centred_cube))
     torch.testing.assert_close(found, expected)
 
 
+def test_float64_goes_to_the_reference(recwarn):
+    with observe((calls := []).append):
+        grad(lambda x, weight: cube(x, weight).sum())(*operands())
+    assert [call.backend for call in calls] == ["reference"] * 2
+    assert not recwarn
+
+
 def test_it_is_a_torch_op_that_compiles_and_runs_on_its_kernels():
-    x, weight = operands()
+    x, weight = operands(dtype=torch.float32)
     assert cube.primitive is torch.ops.test_define.cube.default
     with observe((calls := []).append):
         found = torch.compile(grad(lambda x: cube(x, weight, scale=3).sum()), backend="aot_eager", fullgraph=True)(x)

@@ -20,22 +20,22 @@ from tests.testing import planted
 BRIEFLY = settings(max_examples=4, derandomize=True, database=None, phases=[Phase.generate])
 
 
-def push(d_x, d_w, x, w):
+def tangent_rule(d_x, d_w, x, w):
     return (w * x).exp() * (d_x * (1 + w * x) + d_w * x * x)
 
 
-def curve(t_x, t_w, d_y, x, w):
+def hessian_rule(t_x, t_w, d_y, x, w):
     scaled = d_y * (w * x).exp()
     return scaled * (2 + w * x) * (w * t_x + x * t_w), (scaled * x * ((2 + w * x) * t_x + x * x * t_w)).sum(0)
 
 
-def defined(jvp=push, hvp=curve):
+def defined(jvp=tangent_rule, hvp=hessian_rule):
     return hmops.define_op(
         planted.fresh_name(), planted.forward, planted.vjp, lambda x: x, rows=["x"], jvp=jvp, hvp=hvp
     )
 
 
-def with_kernels(jvp=push, hvp=curve):
+def with_kernels(jvp=tangent_rule, hvp=hessian_rule):
     op = defined()
     op.register_jvp_kernel("planted")(jvp)
     op.register_hvp_kernel("planted")(hvp)
@@ -58,11 +58,11 @@ def test_right_rules_pass(make):
 @pytest.mark.parametrize("kind", ["jvp", "hvp"])
 def test_a_wrong_kernel_is_caught(kind):
     wrong = {
-        "jvp": lambda d_x, d_w, x, w: push(d_x, 1.001 * d_w, x, w),
-        "hvp": lambda t_x, t_w, d_y, x, w: curve(t_x, 1.001 * t_w, d_y, x, w),
+        "jvp": lambda d_x, d_w, x, w: tangent_rule(d_x, 1.001 * d_w, x, w),
+        "hvp": lambda t_x, t_w, d_y, x, w: hessian_rule(t_x, 1.001 * t_w, d_y, x, w),
     }
     op = with_kernels(**{kind: wrong[kind]})
-    message = rf"backend auto: \w+ of {op.__name__}_{kind} at"
+    message = rf"backend (auto|planted): \w+ of {op.__name__}_{kind} at"
     with pytest.raises(AssertionError, match=message):
         check_backends(op, planted.operands())
     with pytest.raises(AssertionError, match=message):
@@ -79,7 +79,10 @@ def test_a_wrong_kernel_of_a_built_in_op_is_caught(monkeypatch):
 
 @pytest.mark.parametrize(
     ("rules", "order"),
-    [({"jvp": lambda d_x, x, w: push(d_x, 0, x, w)}, 1), ({"hvp": lambda t_x, d_y, x, w: curve(t_x, 0, d_y, x, w)}, 2)],
+    [
+        ({"jvp": lambda d_x, x, w: tangent_rule(d_x, 0, x, w)}, 1),
+        ({"hvp": lambda t_x, d_y, x, w: hessian_rule(t_x, 0, d_y, x, w)}, 2),
+    ],
 )
 def test_a_wrong_rule_is_caught(rules, order):
     with pytest.raises(AssertionError, match=f"order {order}"):
@@ -88,14 +91,14 @@ def test_a_wrong_rule_is_caught(rules, order):
 
 def test_a_wrong_kernel_is_caught_behind_a_right_one():
     op = with_kernels()
-    op.register_jvp_kernel("second")(lambda d_x, d_w, x, w: 2 * push(d_x, d_w, x, w))
+    op.register_jvp_kernel("second")(lambda d_x, d_w, x, w: 2 * tangent_rule(d_x, d_w, x, w))
     with pytest.raises(AssertionError, match="backend second: d_y"):
         check_backends(op, planted.operands())
 
 
 def test_a_kernel_that_is_wrong_without_a_tangent_is_caught():
     def kernel(d_x: Tensor | None, d_w: Tensor | None, x, w):
-        return push(0 if d_x is None else d_x, 1 if d_w is None else d_w, x, w)
+        return tangent_rule(0 if d_x is None else d_x, 1 if d_w is None else d_w, x, w)
 
     with pytest.raises(AssertionError, match="d_y of"):
         check_backends(with_kernels(jvp=kernel), planted.operands())
@@ -109,20 +112,14 @@ def test_a_slip_in_a_rule_is_reported(rule, message):
         defined(jvp=rule).jvp(planted.operands(), planted.operands())
 
 
-def test_without_kernels_for_its_derivatives_an_op_runs_both_rules_in_the_open():
-    """Released programs rely on all of this."""
-    seen = []
-
-    def tangent(d_x, d_w, x, w):
-        seen.append(d_w)
-        return push(d_x, 0 if d_w is None else d_w, x, w)
-
-    op, (x, w) = defined(tangent, None), planted.operands()
-    op.register_kernel("planted")(planted.forward)
-    check_backends(op, (x, w), backends=["planted"])
-    op.jvp((x, w), (x, None))
-    assert seen == [None]
-    assert not hasattr(getattr(torch.ops, op.primitive.namespace), f"{op.__name__}_backward")
+@pytest.mark.parametrize("kind", ["vjp", "jvp"])
+def test_registering_a_kernel_keeps_the_op_and_its_pending_backward(kind):
+    op, (x, w) = defined(hvp=None), planted.operands()
+    primitive, (y, saved), recorded = op.primitive, op.fwd(x, w), op(x.requires_grad_(), w)
+    getattr(op, f"register_{kind}_kernel")("planted")({"vjp": planted.vjp, "jvp": tangent_rule}[kind])
+    assert op.primitive is primitive
+    expected = planted.vjp(y, x, w)[0]
+    assert_close((op.bwd(saved, y)[0], *torch.autograd.grad(recorded, x, y)), (expected, expected))
 
 
 def test_a_jvp_rule_goes_with_a_backward_kernel():
@@ -144,7 +141,7 @@ def test_compiled_code_moves_to_a_new_kernel():
     op, (x, w) = defined(), planted.operands()
     compiled = torch.compile(op.jvp, backend="aot_eager", fullgraph=True)
     expected = compiled((x, w), (x, None))
-    op.register_jvp_kernel("planted")(push)
+    op.register_jvp_kernel("planted")(tangent_rule)
     with observe((calls := []).append):
         assert_close(compiled((x, w), (x, None)), expected)
     assert [call.backend for call in calls] == ["reference", "planted"]

@@ -1,11 +1,13 @@
 """Defining a name again replaces the op, and leaves nothing stale."""
 
+import threading
 import uuid
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import pytest
 import torch
 from torch import Tensor
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.flop_counter import FlopCounterMode
 
 import hmops
@@ -42,12 +44,11 @@ def test_every_holder_of_the_op_gets_the_new_one():
 def test_what_the_old_definition_left_behind_raises():
     name = fresh_name()
     op = hmops.define_op(name, square, lambda d_y: d_y, like_x)
-    overload, x = op.primitive, torch.ones(2, requires_grad=True)
+    x = torch.ones(2, requires_grad=True)
     y, (_, saved) = op(x), op.fwd(x)
     hmops.define_op(name, square, lambda d_y, x: 2 * x * d_y, like_x)
-    for stale in (lambda: overload(x), y.sum().backward):
-        with pytest.raises(RuntimeError, match="has been defined again"):
-            stale()
+    with pytest.raises(RuntimeError, match="has been defined again"):
+        y.sum().backward()
     with pytest.raises(TypeError, match=r"expected what fwd returns for .* \(definition 2\)"):
         op.bwd(saved, x)
 
@@ -79,6 +80,50 @@ def test_a_refused_definition_keeps_the_old_op():
     with pytest.raises(ValueError, match="is built in"):
         hmops.define_op("hmops::swiglu", square, None, like_x)
     assert gradient(op) == [2, 4, 6]
+
+
+@pytest.mark.parametrize("fault", ["name", "schema"])
+def test_a_definition_that_fails_late_keeps_the_old_op(fault):
+    def greek(x: Tensor, α: float = 1.0) -> Tensor:
+        return α * x
+
+    def unparsable(x: Tensor, NoneType: float = 1.0) -> Tensor:  # a word of torch's schema grammar
+        return NoneType * x
+
+    name = fresh_name()
+    op = hmops.define_op(name, square, lambda d_y, x: 2 * x * d_y, like_x)
+    op.register_kernel("mine")(square)
+    pending = op(torch.ones(2, requires_grad=True))
+    with pytest.raises((ValueError, RuntimeError), match=r"α|NoneType"):
+        hmops.define_op(name, {"name": greek, "schema": unparsable}[fault], lambda d_y: d_y, like_x)
+    pending.sum().backward()
+    assert gradient(op) == gradient(getattr(torch.ops.test_define, op.__name__)) == [2, 4, 6]
+    assert hmops.explain(op, torch.ones(2)).backend == "mine"
+
+
+def results_across_a_redefinition():
+    entered, redefined = threading.Event(), threading.Event()
+
+    def waiting_square(x):
+        entered.set()
+        redefined.wait(30)
+        return x * x
+
+    op, x = hmops.define_op("edited::busy", square, lambda d_y, x: 2 * x * d_y, like_x), torch.tensor([3.0])
+    traced = torch.jit.trace(lambda x: op(x), x, check_trace=False), make_fx(lambda x: op(x))(x)
+    op.register_kernel("waiting")(waiting_square)
+    with ThreadPoolExecutor(1) as pool:
+        under_way = pool.submit(op, x)
+        entered.wait(30)
+        for _ in range(3):
+            hmops.define_op("edited::busy", scaled_square, lambda d_y: d_y, like_x)
+        redefined.set()
+    return [result.item() for result in (under_way.result(), *(trace(x) for trace in traced), op(x, 2.0))]
+
+
+def test_a_call_under_way_and_an_earlier_trace_survive():
+    with ProcessPoolExecutor(1, PROCESSES) as pool:  # for the failure is a segfault
+        assert pool.submit(results_across_a_redefinition).result() == [9, 9, 9, 18]
 
 
 def compiled_gradient(tag, is_mended):

@@ -49,7 +49,10 @@ def spoiled(op, spoil, backward=False):
         spoil(*results)
         return results
 
-    (op.register_vjp_kernel if backward else op.register_kernel)("spoiled")(kernel)
+    def takes_groups(num_groups=1, top_k_groups=1):
+        return None
+
+    (op.register_vjp_kernel if backward else op.register_kernel)("spoiled", declines=takes_groups)(kernel)
     try:
         yield
     finally:

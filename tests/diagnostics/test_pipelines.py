@@ -5,7 +5,6 @@ import hmops
 from hmops import diagnostics
 from hmops.core.primitive import registry
 from hmops.diagnostics._pipelines import lines_of
-from hmops.ops.gate.cases import gate
 from hmops.testing._catalogue import RECORDS
 from tests.diagnostics.helpers import captured, forward_and_backward, fused_matmul_step, route
 
@@ -29,8 +28,7 @@ def calls(tmp_path_factory):
             query, *rest = record.args()
             mapped = torch.vmap(record.call, (0, *[None] * len(rest)))
             torch.func.grad(lambda *args, mapped=mapped: mapped(*args)[0].sum())(query[None], *rest)
-        in_groups = [gate("", width, 6, 2, num_groups=3) for width in (None, 4)]
-        for record in (*in_groups, *RECORDS):
+        for record in RECORDS:
             forward_and_backward(record)
         fused_matmul_step(torch.zeros(2, 3, 4), torch.ones(5, 3))
     calls = diagnostics.load(folder).calls
@@ -76,10 +74,12 @@ def test_the_gradient_stages_hold_upstreams_terms(tmp_path):
 
 def test_other_options_run_other_stages(tmp_path):
     logits = torch.randn(3, 4, requires_grad=True)
-    capture = captured(tmp_path, lambda: route(logits, top_k=1, scoring_func="softmax")[0].sum().backward())
+    capture = captured(tmp_path / "top1", lambda: route(logits, top_k=1, scoring_func="softmax")[0].sum().backward())
     forward, backward = (list(stage_values(call)[0]) for call in capture.calls)
     assert forward == ["Softmax", "AddBias", "TopK", "Gather", "MulScale", "CastIndex"]
     assert backward == [stage.name for stage in PLAN.route_grad_top1.stages]
+    (call,) = captured(tmp_path / "groups", lambda: route(logits, num_groups=2)).calls
+    assert list(stage_values(call)[0])[2:5] == ["AddBias", "OpenGroups", "TopK"]
 
 
 def test_the_picture_names_every_stage_port_and_shard():

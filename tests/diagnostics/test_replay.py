@@ -148,6 +148,6 @@ def test_a_group_that_ties_within_rounding_may_be_chosen(tmp_path, rival, agrees
 
     logits = torch.tensor([[1, 0, rival, 0]])
     options = {"top_k": 2, "routed_scaling_factor": 1.0, "scoring_func": "sigmoid", "normalize": False, "num_groups": 2}
-    with spoiled(hmops.primitives.mega_gate_route_restricted, second_group), hmops.backend("spoiled"):
+    with spoiled(hmops.primitives.mega_gate_route, second_group), hmops.backend("spoiled"):
         (call,) = captured(tmp_path, lambda: hmops.mega_gate_route(logits, torch.zeros(4), **options)).calls
     assert diagnostics.replay(call).agrees == agrees

@@ -7,7 +7,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import hmops
-from hmops.core.autodiff.tracing import run_reference
+from hmops.core.autodiff.reference import run_reference
 from hmops.reference.grouped_matmul import group_ends
 
 
@@ -30,7 +30,7 @@ def _plain_call(op, *args):
     """The op's forward as ordinary torch code, which torch itself then transforms."""
     if op.__name__.startswith("grouped_matmul"):
         return globals()[f"_{op.__name__}"](*args)
-    results = run_reference(op._forward, args, 0, False, {})[: op._output_count]
+    results = run_reference(op._forward, op._forward.with_defaults(args), 0, False, {})[: op._output_count]
     if op._forward.backward is None:
         results = [result.detach() for result in results]
     if op._passthrough:

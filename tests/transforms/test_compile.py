@@ -147,7 +147,7 @@ def test_opcheck(traced_op):
     with observe((calls := []).append):
         traced_op.backward(traced_op.call, traced_op.args())
     for primitive, call in {call.primitive: call for call in calls}.items():
-        is_forward = not primitive.seeds  # opcheck would ask a backward primitive for second derivatives
+        is_forward = not primitive.vectors  # opcheck would ask a backward primitive for second derivatives
         args = [
             arg.detach().requires_grad_(is_forward and name in primitive.differentiable)
             if torch.is_tensor(arg)

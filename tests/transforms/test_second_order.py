@@ -8,7 +8,7 @@ import torch
 from torch.func import grad, jvp, vmap
 
 import hmops
-from hmops.core.autodiff import derivatives
+from hmops.core.autodiff import reference
 from hmops.core.dispatch.observers import observe
 from hmops.ops.gate.cases import gate
 from hmops.ops.mhc.cases import projection_operands
@@ -103,12 +103,12 @@ LAYERS = [
 
 
 def references_called(program, args):
-    """Those that are differentiated in the open, and those that run as a backend. Then every primitive's call."""
-    spy = mock.Mock(wraps=derivatives.run_reference)
-    with mock.patch.object(derivatives, "run_reference", spy), observe((calls := []).append):
+    """Those that are differentiated, and those that run as a backend. Then every primitive's call."""
+    spy = mock.Mock(wraps=reference.run_reference)
+    with mock.patch.object(reference, "run_reference", spy), observe((calls := []).append):
         program(*args)
-    in_the_open = {call.args[0].name for call in spy.call_args_list if not call.args[0].is_tangent}
-    return in_the_open | {call.primitive.name for call in calls if call.backend == "reference"}, calls
+    differentiated = {call.args[0].name for call in spy.call_args_list if not call.args[0].is_tangent}
+    return differentiated | {call.primitive.name for call in calls if call.backend == "reference"}, calls
 
 
 @pytest.mark.parametrize("way", [forward_mode, *PRODUCTS, *TRANSPOSED])

@@ -82,7 +82,7 @@ def test_jvp_of_vmap(op):
 
 def test_first_order_and_vmap_stay_on_the_kernels(op, monkeypatch):
     """Neither an opaque nor a differentiated reference may run in their place."""
-    monkeypatch.setattr("hmops.core.autodiff.derivatives.run_reference", None)
+    monkeypatch.setattr("hmops.core.autodiff.reference.run_reference", None)
     args, in_dims = only(op, {0}, size=2)
     programs = [
         lambda: op.backward(op.call, op.args()),

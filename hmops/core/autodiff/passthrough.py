@@ -6,7 +6,7 @@ A primitive may not alias its input. A thin op around it may, and is taken apart
 from collections.abc import Sequence
 from typing import Any
 
-from hmops.core.autodiff.autograd import Derivatives, autograd_kernel
+from hmops.core.autodiff.autograd_kernel import Derivatives, autograd_kernel
 from hmops.core.checks import is_dual
 from hmops.core.primitive import Primitive
 from hmops.core.signature import as_tuple

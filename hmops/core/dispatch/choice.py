@@ -43,12 +43,15 @@ def warn_once(message: str, key: str | None = None) -> None:
 def _listed(primitive: Primitive, name: str, specs: dict[str, Any]) -> list[Kernel] | str:
     """One backend's kernels for this op and device, best first, or why it has none."""
     device = specs[primitive.anchor].device
+    has_float64 = any(isinstance(spec, Spec) and spec.dtype == torch.float64 for spec in specs.values())
     if name in primitive.kernels:
         kernel, device_type = primitive.kernels[name]
-        return [kernel] if device_type in (None, device.type) else f"runs on {device_type} tensors, not {device.type}"
+        if device_type not in (None, device.type):
+            return f"runs on {device_type} tensors, not {device.type}"
+        return _NO_FLOAT64 if has_float64 and name != REFERENCE else [kernel]
     if name not in backends.BUILT_IN or not primitive.is_built_in:
         return NO_KERNEL
-    if any(isinstance(spec, Spec) and spec.dtype == torch.float64 for spec in specs.values()):
+    if has_float64:
         return _NO_FLOAT64
     package = backends.load(name)
     if reason := package.unavailable(device):

@@ -14,6 +14,7 @@ from torch import Tensor
 from hmops.core.dispatch import observers
 from hmops.core.dispatch.backends import AUTO, REFERENCE, RULE, BackendError
 from hmops.core.dispatch.choice import choose, warn_of_fallback, warn_once
+from hmops.core.dispatch.closures import run_watched
 from hmops.core.dispatch.storage import check_storage
 from hmops.core.primitive import Primitive, unwrap, zeros_like_spec
 from hmops.core.signature import Rule
@@ -89,45 +90,49 @@ class Plan:
         if self.backend in (REFERENCE, RULE) and primitive.gives_zeros(specs, outputs):
             kernel = Kernel(_fill_with_zeros)
         self.kernel = primitive.rule(kernel.run)
-        if ignored := set(primitive.seeds) - set(self.kernel.names):
+        if ignored := set(primitive.vectors) - set(self.kernel.names):
             raise TypeError(f"{primitive.name}: the {self.backend} kernel does not take {', '.join(sorted(ignored))}")
+        has_derivatives = primitive.differentiable or primitive.vectors
+        self.call_kernel: Any = self._call_watched if has_derivatives and not primitive.is_built_in else self.kernel
         self.fills_out = "out" in self.kernel.names
         self.batch = tuple(args[primitive.names.index(primitive.anchor)].shape[:batch_dims])
-        # Nested vmaps become one axis. That may copy a shared operand, as in torch's own rules, which on the CPU would
-        # cost more than a loop over the outer axes.
-        self.merges = kernel.takes_samples and batch_dims > 1 and self.backend != "cpu"
+        # Nested vmaps become one axis. That may copy a shared operand, as in torch's own rules, which for our CPU
+        # kernels would cost more than a loop over the outer axes.
+        self.merges = kernel.takes_samples and batch_dims > 1 and (self.backend != "cpu" or "cpu" in primitive.kernels)
         seen = (math.prod(self.batch),) if self.merges else self.batch[-1:]
         self.samples = seen if kernel.takes_samples else ()  # the axis that the kernel sees, if any
-        self.zeros = list(primitive.flat_specs(primitive.zero_seeds(self.kernel, specs), row_axes).items())
+        self.zeros = list(primitive.flat_specs(primitive.absent_vectors(self.kernel, specs), row_axes).items())
         self.reshapes = [
             (name, _reshaper(specs[name].shape, flat[name].shape, self.samples))
             for name in primitive.row_inputs
             if flat[name] != specs[name]
         ]
+        self.expected = tuple(spec and spec._replace(shape=(*self.samples, *spec.shape)) for spec in self.wanted)
         self.views = (
             [spec and (*self.samples, *spec.shape) for spec in self.wanted] if row_axes not in (None, 1) else []
         )
-        self.outputs = outputs
+        self.outputs = tuple(spec and spec._replace(shape=(*self.batch, *spec.shape)) for spec in outputs)
         device = specs[primitive.anchor].device
         self.device, self.not_capturable = device, why_not_capturable(primitive, specs, kernel)
-        self.allocators = [spec and _allocator((*self.batch, *spec.shape), spec.dtype, device) for spec in outputs]
+        self.allocators = [spec and _allocator(spec.shape, spec.dtype, device) for spec in self.outputs]
         on_host = all(specs[name] is None or specs[name].device.type == "cpu" for name in primitive.host_inputs)
         checks = primitive.check_values and (on_host or _CHECK_DEVICE_VALUES)
         self.check = primitive.rule(primitive.check_values) if checks else None
+        if self.check and any(specs[name] is None for name in self.check.needs_tensor & primitive.host_inputs):
+            self.check = None
 
     def run(self, args: Sequence[Any]) -> Sequence[Tensor | None]:
         if self.not_capturable and is_capturing(self.device):
             raise GraphCaptureError(f"{self.primitive.name} cannot be captured in a graph: {self.not_capturable}.")
-        if not self.batch and not self.fills_out:
+        if not self.fills_out and self.batch == self.samples and 0 not in self.batch:
             return self._own(self._run_sample(args, ()), args)
+        if not self.fills_out and self.merges and 0 not in self.batch:
+            return self._own(self._run_sample(self._merged(args), ()), args)
         outputs = [allocate and allocate() for allocate in self.allocators]
         if 0 in self.batch:
             return outputs
         if self.merges:
-            last = len(self.batch) - 1
-            self._run_sample(
-                *([v.flatten(0, last) if isinstance(v, Tensor) else v for v in vs] for vs in (args, outputs))
-            )
+            self._run_sample(self._merged(args), self._merged(outputs))
             return outputs
         if self.batch == self.samples:
             self._run_sample(args, outputs)
@@ -156,6 +161,17 @@ class Plan:
             warn_once(message, key=f"{self.primitive.qualname} {self.backend}")
         return plan
 
+    def _merged(self, values: Sequence[Any]) -> list[Any]:
+        return [value.flatten(0, len(self.batch) - 1) if isinstance(value, Tensor) else value for value in values]
+
+    def _call_watched(self, values: dict[str, Any]) -> Any:
+        """A user's kernel is watched until a call shows that it closes over no Parameter."""
+        is_plain_torch = self.chosen.run is self.primitive.reference and not self.primitive.is_opaque
+        results, closes_over = run_watched(self.primitive.name, self.kernel, values, may_detach=is_plain_torch)
+        if not closes_over:
+            self.call_kernel = self.kernel
+        return results
+
     def _run_sample(self, args: Sequence[Any], targets: Sequence[Any]) -> Sequence[Tensor | None]:
         """Fill `targets`, or return the results if the kernel allocates its own."""
         primitive = self.primitive
@@ -171,17 +187,18 @@ class Plan:
             primitive.check(self.check, values)
         if not self.fills_out:
             source = f"the {self.backend} kernel"
-            return primitive.conform(self.kernel(values), self.wanted, values[primitive.anchor], source)
+            return primitive.conform(self.call_kernel(values), self.expected, values[primitive.anchor], source)
         if self.views:
             pairs = zip(targets, self.views, strict=True)
             targets = [None if shape is None else target.view(*shape) for target, shape in pairs]
         values["out"] = tuple.__new__(primitive.Outputs, targets)
-        self.kernel(values)
+        self.call_kernel(values)
         return ()
 
     def _check_samples(self, check: Rule, values: dict[str, Any]) -> None:
         lists = [values[name] for name in self.primitive.host_inputs if values[name] is not None]
-        are_shared = all(tensor.stride(0) == 0 for tensor in lists)
+        # The built-in checks read no other tensor's values.
+        are_shared = self.primitive.is_built_in and all(tensor.stride(0) == 0 for tensor in lists)
         for i in range(1 if are_shared else self.samples[0]):
             sample = {name: v[i] if isinstance(v := values[name], Tensor) else v for name in check.names}
             self.primitive.check(check, sample)
@@ -204,13 +221,12 @@ class Plan:
 
 def executor(primitive: Primitive) -> Callable[..., Any]:
     """The primitive's kernel for every device."""
-    name, names, count = primitive.name, primitive.names, len(primitive.names)
+    name, names, defaults = primitive.name, primitive.names, primitive.default_args
     tensors = [i for i, parameter in enumerate(primitive.parameters) if parameter.is_tensor]
     lists = [i for i, parameter in enumerate(primitive.parameters) if "[]" in parameter.type]
 
     def execute(*args: Any, backend: str = AUTO, batch_dims: int = 0) -> Any:
-        if len(args) < count:
-            args = primitive.with_defaults(args)
+        args += defaults[len(args) :]
         check_storage(name, names, args, tensors)
         parts: list[Any] = [*args, primitive, backend, batch_dims]
         for i in tensors:

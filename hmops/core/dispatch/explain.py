@@ -70,11 +70,11 @@ class _DryRun(TorchDispatchMode):
 def _derivative_specs(
     forward: Primitive, derivative: Primitive, specs: dict[str, Any], outputs: Specs
 ) -> dict[str, Any]:
-    assert derivative.seed_specs is not None
-    results = (*derivative.seed_specs(specs), *outputs)
+    assert derivative.vector_specs is not None
+    results = (*derivative.vector_specs(specs), *outputs)
     device = specs[forward.anchor].device
     placed = [spec and spec._replace(device=device) for spec in results]
-    known = specs | dict(zip((*derivative.seeds, *forward.outputs), placed, strict=True))
+    known = specs | dict(zip((*derivative.vectors, *forward.outputs), placed, strict=True))
     known |= {name: None for name, device_types in derivative.saved_on.items() if device.type not in device_types}
     known["wanted"] = [True] * len(derivative.outputs)
     return {name: known[name] for name in derivative.names}

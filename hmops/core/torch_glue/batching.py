@@ -20,7 +20,7 @@ def vmap_kernel(primitive: Primitive, op: OpOverload) -> Callable[..., Any]:
 
     def joins_rows(in_dims: tuple[Any, ...], args: tuple[Any, ...]) -> bool:
         mapped = {name for name, dim in zip(primitive.names, in_dims, strict=True) if isinstance(dim, int)}
-        wanted = args[-1] if primitive.seeds else [True] * len(primitive.outputs)
+        wanted = args[-1] if primitive.vectors else [True] * len(primitive.outputs)
         produced = {name for name, is_wanted in zip(primitive.outputs, wanted, strict=True) if is_wanted}
         return mapped <= primitive.row_inputs and produced <= primitive.row_outputs
 
@@ -42,7 +42,8 @@ def vmap_kernel(primitive: Primitive, op: OpOverload) -> Callable[..., Any]:
         return op(*placed, backend=backend, batch_dims=batch_dims + (not as_rows)), axis
 
     def kernel(*args: Any, backend: str = AUTO, batch_dims: int = 0) -> Any:
-        args, level = primitive.with_defaults(args), internals.current_level()
+        args += primitive.default_args[len(args) :]
+        level = internals.current_level()
         pairs = [internals.unwrap_batched(arg, level) if isinstance(arg, Tensor) else (arg, None) for arg in args]
         unwrapped, in_dims = zip(*pairs, strict=True)
         with internals.without_vmap():

@@ -24,8 +24,8 @@ OVERLOAD = "outside_graph"
 def _add_overload(primitive: Primitive, library: Library) -> None:
     if not primitive.host_inputs:
         return
-    name = f"{primitive.name}.{OVERLOAD}"
-    signature = internals.schema_of(primitive.op).removeprefix(primitive.qualname)
+    name = f"{primitive.op.name().partition('::')[2]}.{OVERLOAD}"
+    signature = internals.schema_of(primitive.op).removeprefix(primitive.op.name())
     library.define(name + signature, tags=(*primitive.op.tags, torch.Tag.cudagraph_unsafe))
     outside_graph = getattr(primitive.op.overloadpacket, OVERLOAD)
 

@@ -1,38 +1,52 @@
-"""Entering an op's primitives into torch's dispatcher, and taking them out again."""
+"""Entering an op's primitives into torch's dispatcher.
 
+Nothing is ever taken out, for another thread or an earlier trace may point into it. When an op is defined again, the
+new definition gets dispatcher names of its own, and the op's names in `torch.ops` are turned to those.
+"""
+
+import itertools
 import sys
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch.library import Library
 
-from hmops.core.autodiff.autograd import Derivatives, autograd_kernel
+from hmops.core.autodiff.autograd_kernel import Derivatives, autograd_kernel
 from hmops.core.dispatch.execution import executor, forget_plans
 from hmops.core.primitive import Primitive, registry
 from hmops.core.signature import Parameter, schema
 from hmops.core.torch_glue.batching import vmap_kernel
-from hmops.core.torch_glue.torch_internals import OpOverload, destroy, hidden_from_dynamo
+from hmops.core.torch_glue.torch_internals import OpOverload, hidden_from_dynamo, publish_as
 
 Extension = Callable[[Primitive, Library], None]
 
-entries: dict[str, "Entry"] = {}  # nothing else may hold one: a library that is freed late unlists its successor's ops
+entries: dict[str, "Entry"] = {}  # each op's current definition
+_every_entry: list["Entry"] = []  # a Library that is freed takes its ops with it
+_owners: dict[str, str] = {}  # the op for which each name was first declared
 _extensions: list[Extension] = []
-_libraries: dict[Primitive, Library] = {}
 
 
 class Entry:
-    """All that one op has in the dispatcher."""
+    """All that one definition of an op has in the dispatcher. Nobody sees it before `publish`."""
 
     def __init__(self, qualname: str) -> None:
+        self.qualname = qualname
         self.library = Library(qualname.partition("::")[0], "FRAGMENT")
-        self.ops: list[OpOverload] = []
+        self.ops: dict[str, OpOverload] = {}
         self.primitives: list[Primitive] = []
+        _every_entry.append(self)
 
     def declare(self, qualname: str, parameters: Sequence[Parameter], returns: Sequence[str]) -> OpOverload:
         namespace, name = qualname.split("::")
-        self.library.define(name + schema(parameters, returns), tags=(torch.Tag.pt2_compliant_tag,))
-        self.ops.append(getattr(getattr(torch.ops, namespace), name).default)
-        return self.ops[-1]
+        ops = getattr(torch.ops, namespace)
+        if hasattr(ops, name) and _owners.get(qualname) != self.qualname:
+            raise ValueError(f"define_op: {self.qualname} needs the name {qualname}, which another op has")
+        candidates = itertools.chain([name], (f"{name}__{number}" for number in itertools.count(2)))
+        free = next(candidate for candidate in candidates if not hasattr(ops, candidate))
+        self.library.define(free + schema(parameters, returns), tags=(torch.Tag.pt2_compliant_tag,))
+        _owners[qualname], self.ops[qualname] = self.qualname, getattr(ops, free).default
+        return self.ops[qualname]
 
     def register(self, primitive: Primitive, returns: Sequence[str], derivatives: Derivatives | None = None) -> None:
         op = primitive.op = self.declare(primitive.qualname, primitive.parameters, returns)
@@ -44,7 +58,6 @@ class Entry:
             kernel = autograd_kernel(primitive, op.redispatch, derivatives)
             self.library.impl(op, kernel, "Autograd", with_keyset=True)
         self.primitives.append(primitive)
-        registry[primitive.qualname], _libraries[primitive] = primitive, self.library
         for extend in _extensions:
             extend(primitive, self.library)
 
@@ -53,12 +66,28 @@ class Entry:
         # be no fallback for autograd's `is_grads_batched`.
         self.register(primitive, ["Tensor"] * len(primitive.outputs), derivatives)
 
-    def remove(self) -> None:
+    def register_alias(self, qualname: str, primitive: Primitive, returns: Sequence[str]) -> None:
+        def call(*args: Any, **options: Any) -> Any:
+            return primitive.op(*args, **options)
+
+        op = self.declare(qualname, primitive.parameters, returns)
+        for key in ("CompositeImplicitAutograd", "FuncTorchBatched"):
+            self.library.impl(op, hidden_from_dynamo(call), key)
+
+    def publish(self) -> None:
+        """Make this the definition that the op's names mean. Nothing here can fail."""
+        previous, entries[self.qualname] = entries.get(self.qualname, self), self
+        for qualname, op in self.ops.items():
+            publish_as(op, qualname)
         for primitive in self.primitives:
-            del registry[primitive.qualname], _libraries[primitive]
-        destroy(self.library, self.ops)
-        forget_plans()
-        forget_compiled_code()
+            registry[primitive.qualname] = registry[primitive.op.name()] = primitive
+        if previous is not self:
+            for primitive in previous.primitives:
+                primitive.is_replaced = True
+            for name in [name for name, primitive in registry.items() if primitive.is_replaced]:
+                del registry[name]
+            forget_plans()
+            forget_compiled_code()
 
 
 def forget_compiled_code() -> None:
@@ -67,13 +96,9 @@ def forget_compiled_code() -> None:
         torch.compiler.reset()
 
 
-def is_taken(qualname: str) -> bool:
-    namespace, _, name = qualname.partition("::")
-    return qualname in registry or hasattr(getattr(torch.ops, namespace), name)
-
-
 def for_every_primitive(extend: Extension) -> None:
     """Call `extend` on each primitive that exists, and on each that is defined from now on."""
     _extensions.append(extend)
-    for primitive, library in list(_libraries.items()):
-        extend(primitive, library)
+    for entry in list(entries.values()):
+        for primitive in entry.primitives:
+            extend(primitive, entry.library)

@@ -1,10 +1,12 @@
 """Every private torch name that the ops need, so that a torch without one fails here, at import."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import torch
+from torch.autograd.forward_ad import unpack_dual
 
 try:
     from torch import _check as assert_at_run_time
@@ -14,22 +16,32 @@ try:
     from torch._C import _AutoDispatchBelowAutograd as below_autograd
     from torch._C import _current_graph_task_id as current_backward
     from torch._C import _DisableAutocast as autocast_disabled
+    from torch._C import _is_alias_of as shares_storage
     from torch._C import _is_fwd_grad_enabled as is_forward_ad_enabled
     from torch._C import _set_fwd_grad_enabled as set_forward_ad_mode
     from torch._C import _set_grad_enabled as set_grad_mode
     from torch._C import _will_engine_execute_node
     from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
+    from torch._C._functorch import (
+        TransformType,
+        current_level,
+        get_interpreter_stack,
+        get_unwrapped,
+        is_batchedtensor,
+        is_functorch_wrapped_tensor,
+    )
     from torch._C._functorch import _add_batch_dim as add_batch_dim
     from torch._C._functorch import _unwrap_batched as unwrap_batched
-    from torch._C._functorch import current_level
+    from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
     from torch._functorch.utils import enable_single_level_autograd_function as single_level_functions_allowed
     from torch._guards import TracingContext
-    from torch._ops import OpOverload
+    from torch._ops import OpOverload, OpOverloadPacket
+    from torch._subclasses.fake_tensor import FakeTensorMode
     from torch._subclasses.functional_tensor import FunctionalTensorMode
     from torch.autograd.forward_ad import _set_fwd_grad_enabled as set_forward_ad_enabled
     from torch.autograd.function import _SingleLevelFunction as SingleLevelFunction
-    from torch.utils._python_dispatch import TorchDispatchMode
-    from torch.utils._pytree import register_pytree_node, tree_leaves, tree_map_only
+    from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+    from torch.utils._pytree import register_pytree_node, tree_flatten, tree_leaves, tree_map_only
 
     compiled_autograd_key = torch.autograd.Function._compiled_autograd_key
     torch.compiler._is_exporting_flag  # noqa: B018 (read on each call, below)
@@ -55,30 +67,40 @@ __all__ = [
     "after_this_backward",
     "any_requires_grad",
     "assert_at_run_time",
+    "at_each_level",
     "autocast_disabled",
     "below_autograd",
     "compiled_autograd_key",
     "current_backward",
     "current_level",
-    "destroy",
+    "decomposes",
     "disable_autograd_cache",
+    "forward_mode_levels",
+    "has_backward_formula",
+    "has_tangent",
     "hidden_from_dynamo",
     "is_being_compiled",
     "is_exporting",
     "is_forward_ad_enabled",
     "is_plain_eager",
     "is_profiling",
+    "making_fake_tensors",
+    "publish_as",
+    "qualname_of",
     "register_pytree_node",
     "schema_of",
     "set_forward_ad_enabled",
     "set_forward_ad_mode",
     "set_grad_mode",
+    "shares_storage",
     "single_level_functions_allowed",
     "traced_value",
+    "tree_flatten",
     "tree_leaves",
     "tree_map_only",
     "under_torch_func",
     "unwrap_batched",
+    "version_of",
     "view_root",
     "will_backward_reach",
     "without_vmap",
@@ -136,14 +158,71 @@ def will_backward_reach(node: Any) -> bool:
         return True
 
 
-def destroy(library: torch.library.Library, ops: Iterable[OpOverload]) -> None:
-    """Take a library's `ops` out of the dispatcher. Whoever still holds one gets an error, and not freed memory."""
-    for op in ops:
+def publish_as(op: OpOverload, qualname: str) -> None:
+    """Make `torch.ops` give `op` under this name, which is then also the one that graphs and exports write down."""
+    namespace, name = qualname.split("::")
+    setattr(getattr(torch.ops, namespace), name, op.overloadpacket)
+    op.__name__ = f"{name}.default"
 
-        def refuse(*args: Any, name: str = op.name(), **kwargs: Any) -> None:
-            raise RuntimeError(f"{name} has been defined again since this was made, so run the forward again")
 
-        holders: Any = op, op.overloadpacket
-        for holder in holders:
-            holder._op = holder._op_dk = refuse
-    library._destroy()
+def qualname_of(function: Any) -> str | None:
+    """That of an entry of `torch.ops`, or None for any other function."""
+    packet = function.overloadpacket if isinstance(function, OpOverload) else function
+    return packet._qualified_op_name if isinstance(packet, OpOverloadPacket) else None
+
+
+def decomposes(op: Any) -> bool:
+    """Whether an entry of `torch.ops` is made of other ops, which autograd sees."""
+    overloads = [op] if isinstance(op, OpOverload) else [getattr(op, name) for name in op.overloads()]
+    key = torch._C.DispatchKey.CompositeImplicitAutograd
+    return all(overload.has_kernel_for_dispatch_key(key) for overload in overloads)
+
+
+def has_backward_formula(result: torch.Tensor) -> bool:
+    """torch gives the result of an op that has none a node which passes on no gradient."""
+    nodes = [level.grad_fn for level in at_each_level(result)]
+    return any(node is not None and "NotImplemented" not in node.name() for node in nodes)
+
+
+def at_each_level(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """The tensor as each transform of torch.func sees it, from the innermost one to the plain tensor."""
+    return [tensor, *at_each_level(get_unwrapped(tensor))] if is_functorch_wrapped_tensor(tensor) else [tensor]
+
+
+def has_tangent(tensor: torch.Tensor) -> bool:
+    """Also for a sparse tensor, and under vmap, where `unpack_dual` raises."""
+    if not is_batchedtensor(tensor):
+        return tensor.layout is torch.strided and unpack_dual(tensor, level=0).tangent is not None
+    with temporarily_clear_interpreter_stack():
+        return has_tangent(at_each_level(tensor)[-1])
+
+
+def forward_mode_levels() -> int:
+    """How many calls of `torch.func.jvp` are under way."""
+    return sum(level.key() == TransformType.Jvp for level in get_interpreter_stack() or ())
+
+
+def version_of(tensor: Any) -> int | None:
+    """It rises with each change in place. What has no such count, as an inference tensor, gives None."""
+    if not isinstance(tensor, torch.Tensor):
+        return None
+    tensor = at_each_level(tensor)[-1]
+    return None if tensor.is_inference() else tensor._version
+
+
+@contextmanager
+def making_fake_tensors(numbers: Iterable[Any]) -> Iterator[None]:
+    """Inside, tensors have no data, and no trace or transform sees them. Some of `numbers` may be a trace's symbols."""
+    from torch._functorch import config
+
+    symbols = [number for number in numbers if isinstance(number, (torch.SymInt, torch.SymFloat))]
+    with config.patch(fake_tensor_allow_unsafe_data_ptr_access=False):  # else a kernel would be launched on address 0
+        mode = FakeTensorMode(allow_non_fake_inputs=True, shape_env=symbols[0].node.shape_env if symbols else None)
+    with (
+        torch._C.DisableTorchFunction(),
+        temporarily_clear_interpreter_stack(),
+        _disable_current_modes(),
+        torch.no_grad(),
+        mode,
+    ):
+        yield

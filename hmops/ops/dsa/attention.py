@@ -5,7 +5,7 @@ import numbers
 from torch import Tensor
 
 from hmops.core.checks import check_floats, check_range
-from hmops.core.define import define_op, open_to_kernels
+from hmops.core.define import define_op, register_tangent_primitives
 from hmops.kernels.interface import Spec
 from hmops.ops.dsa import documents
 from hmops.ops.dsa.batch_layout import BatchLayout
@@ -216,7 +216,7 @@ attention_op = define_op(
     vjp_stages=_SOFTMAX_STAGES + _GRADIENT_STAGES,
 )
 # As kernels the rules are opaque, so that no graph keeps their chunks.
-open_to_kernels(attention_op)
+register_tangent_primitives(attention_op)
 attention_op.register_kernel("reference")(as_kernel(reference.dsa_sparse_attention))
 attention_op.register_vjp_kernel("reference")(as_kernel(reference.dsa_sparse_attention_vjp))
 attention_op.register_jvp_kernel("reference")(as_kernel(reference.dsa_sparse_attention_jvp))

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from hmops.core.checks import check_dtype, check_floats, check_range, check_shape
-from hmops.core.define import define_op, open_to_kernels
+from hmops.core.define import define_op, register_tangent_primitives
 from hmops.kernels.interface import Spec
 from hmops.ops.dsa import documents
 from hmops.ops.dsa.operands import check_both_or_neither, check_indexer, check_like, width_of
@@ -245,5 +245,5 @@ indexer_lse_op.register_kernel("reference")(dense_chunked.dsa_dense_indexer_lse)
 attention_lse_op.register_kernel("reference")(dense_chunked.dsa_dense_attention_lse)
 kl_op.register_kernel("reference")(dense_chunked.dsa_dense_indexer_kl_loss)
 kl_op.register_vjp_kernel("reference")(backward_from(dense_chunked.dsa_dense_indexer_kl_loss))
-open_to_kernels(kl_op, rules=["hvp"])
+register_tangent_primitives(kl_op, rules=["hvp"])
 kl_op.register_hvp_kernel("reference")(dense_chunked.dsa_dense_indexer_kl_loss_hvp)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from hmops.core.checks import check_dtype, check_floats, check_range, check_shape, check_tensor
-from hmops.core.define import define_op, open_to_kernels
+from hmops.core.define import define_op, register_tangent_primitives
 from hmops.kernels.interface import Spec
 from hmops.ops.coefficient import check_coefficient, weighted_mean
 from hmops.ops.dsa import documents, indexer
@@ -240,6 +240,7 @@ kl_op = define_op(
     vjp_flops=_vjp_flops,
     stages=indexer.SCORE_STAGES + _DIVERGENCE_STAGES,
     vjp_stages=indexer.SCORE_STAGES + _DIVERGENCE_STAGES + _SCALING_STAGES,
+    opt_in=("token_weights",),
 )
 
 
@@ -253,5 +254,5 @@ def _reference_into(out: tuple[Tensor, ...], **arguments: Any) -> None:
 
 kl_op.register_kernel("reference")(_reference_kernel)
 kl_op.register_vjp_kernel("reference")(backward_from(_reference_into, "merge_weight"))
-open_to_kernels(kl_op, rules=["hvp"])
+register_tangent_primitives(kl_op, rules=["hvp"])
 kl_op.register_hvp_kernel("reference")(as_kernel(reference.dsa_kl_loss_hvp))

@@ -1,12 +1,10 @@
 """The mixture-of-experts gate."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
-from hmops.core.checks import check_shape, check_tensor, reported_as
-from hmops.ops.gate.primitives import gate_op, restricted_gate_op, restricted_route_op, route_op
+from hmops.core.checks import check_shape, check_tensor
+from hmops.ops.gate.primitives import gate_op, route_op
 from hmops.ops.gate_plan import MegaGatePlan
 
 
@@ -36,17 +34,9 @@ def mega_gate(
     hidden, mask = _as_rows("mega_gate", "hidden_states", hidden_states, image_mask)
     if plan is not None:
         _check_plan(plan, hidden.device)
-    options = (
-        top_k,
-        routed_scaling_factor,
-        scoring_func,
-        _normalises(normalize, normalize_top1, top_k),
-    )
-    operands = hidden, weight, correction_bias, vision_bias, mask
-    if not (restriction := _restriction(num_groups, top_k_groups, group_top_k, expert_indices)):
-        return gate_op(*operands, *options)[:3]
-    with reported_as("mega_gate"):
-        return restricted_gate_op(*operands, *options, *restriction)[:3]
+    scoring = top_k, routed_scaling_factor, scoring_func, _normalises(normalize, normalize_top1, top_k)
+    groups = num_groups, top_k_groups, 1 if num_groups == 1 else group_top_k  # a single group may have one expert
+    return gate_op(hidden, weight, correction_bias, vision_bias, mask, *scoring, *groups, expert_indices)[:3]
 
 
 def mega_gate_route(
@@ -77,30 +67,15 @@ def mega_gate_route(
     Returns routing weights [T, K], wide, and expert indices [T, K].
     """
     logits, mask = _as_rows("mega_gate_route", "logits", logits, image_mask)
-    options = (
-        top_k,
-        routed_scaling_factor,
-        scoring_func,
-        _normalises(normalize, normalize_top1, top_k),
-    )
-    operands = logits, correction_bias, vision_bias, mask
-    if not (restriction := _restriction(num_groups, top_k_groups, group_top_k, expert_indices)):
-        return route_op(*operands, *options)[:2]
-    with reported_as("mega_gate_route"):
-        return restricted_route_op(*operands, *options, *restriction)[:2]
+    scoring = top_k, routed_scaling_factor, scoring_func, _normalises(normalize, normalize_top1, top_k)
+    groups = num_groups, top_k_groups, 1 if num_groups == 1 else group_top_k
+    return route_op(logits, correction_bias, vision_bias, mask, *scoring, *groups, expert_indices)[:2]
 
 
 def _normalises(normalize: bool, normalize_top1: bool, top_k: int) -> bool:
     if isinstance(normalize, str):  # "false" would be true, so it is left for the primitive to refuse
         return normalize
     return normalize and (normalize_top1 or top_k != 1)
-
-
-def _restriction(num_groups: int, top_k_groups: int, group_top_k: int, given: Tensor | None) -> tuple[Any, ...]:
-    """The restricted primitives' further arguments, or none. One group needs no merit, and may have one expert."""
-    if num_groups == 1 and top_k_groups == 1:
-        return () if given is None else (1, 1, 1, given)
-    return num_groups, top_k_groups, group_top_k, given
 
 
 def _as_rows(op: str, name: str, tokens: Tensor, image_mask: Tensor | None) -> tuple[Tensor, Tensor | None]:

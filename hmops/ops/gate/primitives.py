@@ -1,5 +1,6 @@
 """The gate's primitives: routing alone, and routing after a projection."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -8,11 +9,10 @@ import torch
 from torch import Tensor
 
 from hmops.core.checks import INTEGERS, check_dtype, check_floats, check_range, check_shape
-from hmops.core.define import define_op, open_to_kernels
+from hmops.core.define import define_op, register_tangent_primitives
 from hmops.core.dispatch.choice import warn_once
 from hmops.kernels.interface import Spec
 from hmops.ops.gate_plan import ROUTE, ROUTE_GRAD
-from hmops.ops.product_rule import product_terms, total
 from hmops.reference import gate as reference
 from hmops.reference.precision import wide, wide_dtype
 
@@ -42,10 +42,10 @@ def _route_shapes(
     top_k: int,
     routed_scaling_factor: float,
     scoring_func: str,
-    num_groups: int = 1,
-    top_k_groups: int = 1,
-    group_top_k: int = 1,
-    expert_indices: Spec | None = None,
+    num_groups: int,
+    top_k_groups: int,
+    group_top_k: int,
+    expert_indices: Spec | None,
     **_: Any,
 ) -> tuple[Spec, Spec, Spec]:
     check_floats("logits", logits, ..., "E")
@@ -76,8 +76,8 @@ def _gate_shapes(hidden_states: Spec, weight: Spec, **routing: Any) -> tuple[Spe
     return logits, *_route_shapes(logits, **routing)
 
 
-def _check_given_experts(expert_indices: Tensor | None, correction_bias: Tensor) -> None:
-    for extreme in () if expert_indices is None or not expert_indices.numel() else map(int, expert_indices.aminmax()):
+def _check_given_experts(expert_indices: Tensor, correction_bias: Tensor) -> None:
+    for extreme in map(int, expert_indices.aminmax()) if expert_indices.numel() else ():
         if not 0 <= extreme < len(correction_bias):
             raise ValueError(f"expert_indices holds {extreme}, expected 0 to {len(correction_bias) - 1}")
 
@@ -90,17 +90,23 @@ def _projection_vjp_flops(hidden_states: Spec, weight: Spec, wanted: Any) -> int
     return _projection_flops(hidden_states, weight) * sum(spec is not None for spec in wanted)
 
 
-def _biased_scores(
-    logits: Tensor, correction_bias: Tensor, vision_bias: Tensor | None, image_mask: Tensor | None, scoring_func: str
+def _open_scores(
+    logits: Tensor,
+    correction_bias: Tensor,
+    vision_bias: Tensor | None,
+    image_mask: Tensor | None,
+    scoring_func: str,
+    num_groups: int,
+    top_k_groups: int,
+    group_top_k: int,
+    expert_indices: Tensor | None,
 ) -> Tensor:
-    return reference.biased(reference.scores_of(wide(logits), scoring_func), correction_bias, vision_bias, image_mask)
-
-
-def _open_scores(num_groups: int, top_k_groups: int, group_top_k: int, **call: Any) -> Tensor:
     """Where the last open group ties with the first closed one, rounding leaves any choice as good as another."""
-    scores = _biased_scores(*(call[name] for name in ("logits", *_BIASES, "image_mask", "scoring_func")))
-    if call["expert_indices"] is not None:
+    scores = reference.biased(reference.scores_of(wide(logits), scoring_func), correction_bias, vision_bias, image_mask)
+    if expert_indices is not None:
         return torch.arange(scores.shape[-1], dtype=scores.dtype).expand_as(scores)  # nothing ties
+    if num_groups == 1:
+        return scores
     merits = reference.group_merits(scores, num_groups, group_top_k).sort(descending=True).values
     border = merits[..., top_k_groups - 1 : top_k_groups + 1]
     is_tie = torch.isclose(border[..., :1], border[..., 1:], 1e-5, 1e-5).any(-1, keepdim=True)
@@ -118,8 +124,12 @@ def _gate_jvp(
 ) -> tuple[Tensor | None, ...]:
     """The gate projects the tangents too. The cheapest routing goes with that, and is dropped."""
     routing = weight.new_zeros(weight.shape[:-1]), None, None, 1, 1.0, "sigmoid", False
-    terms = product_terms(hidden_states, weight, d_hidden_states, d_weight)
-    d_logits = total(bind(gate_op, *operands, *routing)[0] for operands in terms)
+    if d_hidden_states is None and d_weight is None:
+        return None, None, None, None
+    products = [
+        (a, b) for a, b in ((d_hidden_states, weight), (hidden_states, d_weight)) if a is not None and b is not None
+    ]
+    d_logits = functools.reduce(torch.add, (bind(gate_op, a, b, *routing)[0] for a, b in products))
     return d_logits, *reference.mega_gate_route_jvp(d_logits, *map(call.__getitem__, _ROUTING))
 
 
@@ -132,6 +142,8 @@ def _gate_hvp(
 
 _ROUTING = "indices", "kept", "routed_scaling_factor", "scoring_func", "normalize"
 _BIASES = "correction_bias", "vision_bias"
+# Backward needs no values of these two, and the caller may change them before it runs.
+_ONLY_CHECKED: dict[str, list[str]] = {"expert_indices": [], "correction_bias": []}
 _AXES = {"logits correction_bias vision_bias": "e", "weights indices": "k", "image_mask": ""}
 _PROJECT = "Project hidden_states weight* -> logits"
 _PROJECTION_GRAD = """
@@ -139,7 +151,6 @@ _PROJECTION_GRAD = """
     HiddenGrad     total_grad weight* -> d_hidden_states
     WeightGrad     total_grad hidden_states -> d_weight*
 """
-_RESTRICTED_ROUTE = ROUTE.replace("TopK        biased", "OpenGroups biased_scores -> open_scores\nTopK open")
 
 # `kept` is an output, not a residual, so that second derivatives flow through it and the logits need not be saved.
 _ROUTE: dict[str, Any] = {
@@ -149,12 +160,16 @@ _ROUTE: dict[str, Any] = {
     "shapes": _route_shapes,
     "outputs": ("weights", "indices", "kept"),
     "differentiable": ("logits",),
-    "rows": ("logits", "image_mask"),
+    "rows": ("logits", "image_mask", "expert_indices"),
+    "host_inputs": ("expert_indices",),
+    "check_values": _check_given_experts,
+    "saved_for": _ONLY_CHECKED,
+    "opt_in": ("num_groups", "top_k_groups", "expert_indices"),
     "broadcasts": True,
     "axes": _AXES,
     "constants": _BIASES,  # modules keep them as buffers, which no parallel style turns into DTensors
-    "masks": (*_BIASES, "biased_scores", "logits", "kept"),
-    "selects": {"indices": _biased_scores},
+    "masks": (*_BIASES, "biased_scores", "open_scores", "logits", "kept"),
+    "selects": {"indices": _open_scores},
     "stages": ROUTE,
     "vjp_stages": ROUTE_GRAD,
 }
@@ -165,40 +180,18 @@ _GATE: dict[str, Any] = _ROUTE | {
     "shapes": _gate_shapes,
     "outputs": ("logits", "weights", "indices", "kept"),
     "differentiable": ("hidden_states", "weight"),
-    "saved_for": {"hidden_states": ["weight"], "weight": ["hidden_states"]},
-    "rows": ("hidden_states", "image_mask"),
+    "saved_for": _ONLY_CHECKED | {"hidden_states": ["weight"], "weight": ["hidden_states"]},
+    "rows": ("hidden_states", "image_mask", "expert_indices"),
     "axes": _AXES | {"hidden_states": "h", "weight": "e h"},
-    "masks": (*_BIASES, "biased_scores"),
+    "masks": (*_BIASES, "biased_scores", "open_scores"),
     "flops": _projection_flops,
     "vjp_flops": _projection_vjp_flops,
     "stages": _PROJECT + ROUTE,
     "vjp_stages": ROUTE_GRAD + _PROJECTION_GRAD,
 }
 
-
-def _restricted(plain: dict[str, Any]) -> dict[str, Any]:
-    """Groups and given experts need primitives of their own, because a released schema cannot gain arguments."""
-    return plain | {
-        "rows": (*plain["rows"], "expert_indices"),
-        "host_inputs": ("expert_indices",),
-        # Only the check reads these two, and the caller may change them before backward.
-        "saved_for": plain.get("saved_for", {}) | {"expert_indices": [], "correction_bias": []},
-        "check_values": _check_given_experts,
-        "masks": (*plain["masks"], "open_scores"),
-        "selects": {"indices": _open_scores},
-        "stages": plain["stages"].replace(ROUTE, _RESTRICTED_ROUTE),
-    }
-
-
-route_op = define_op("hmops::mega_gate_route", reference.mega_gate_route, **_ROUTE)
-gate_op = define_op("hmops::mega_gate", reference.mega_gate, **_GATE)
-restricted_route_op = define_op(
-    "hmops::mega_gate_route_restricted",
-    reference.mega_gate_route_restricted,
-    **_restricted(_ROUTE),
-    part_of="hmops::mega_gate_route",
+route_op = define_op(
+    "hmops::mega_gate_route", reference.mega_gate_route, **_ROUTE, former_names=["hmops::mega_gate_route_restricted"]
 )
-restricted_gate_op = define_op(
-    "hmops::mega_gate_restricted", reference.mega_gate_restricted, **_restricted(_GATE), part_of="hmops::mega_gate"
-)
-open_to_kernels(route_op, restricted_route_op, rules=["jvp"])
+gate_op = define_op("hmops::mega_gate", reference.mega_gate, **_GATE, former_names=["hmops::mega_gate_restricted"])
+register_tangent_primitives(route_op, rules=["jvp"])

@@ -1,7 +1,6 @@
 """Grouped matmul's two group types, each the other's transpose, and the form of the second that accumulates."""
 
 from collections.abc import Callable, Collection
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,7 +10,6 @@ from hmops.core.define import define_accumulating_op, define_op
 from hmops.kernels.interface import Spec
 from hmops.ops.grouped_matmul import shards
 from hmops.ops.index_lists import check_ends, check_sizes
-from hmops.ops.product_rule import product_terms, total
 from hmops.reference import grouped_matmul as reference
 from hmops.reference.grouped_matmul import group_ends
 from hmops.reference.precision import wide_dtype
@@ -92,35 +90,6 @@ def _outer_vjp(
     return d_x, bind(matmul_op, x.mT, d_y, None, *groups) if "weight" in needs else None
 
 
-def _matmul_jvp(
-    bind: Bind,
-    d_x: Tensor | None,
-    d_weight: Tensor | None,
-    d_bias: Tensor | None,
-    x: Tensor,
-    weight: Tensor,
-    group_list: Tensor,
-    group_list_type: int,
-) -> Any:
-    (left, right), *others = product_terms(x, weight, d_x, d_weight)
-    groups = group_list, group_list_type
-    first = bind(matmul_op, left, right, d_bias, *groups)
-    return sum((bind(matmul_op, *operands, None, *groups) for operands in others), first)
-
-
-def _outer_jvp(
-    bind: Bind,
-    d_x: Tensor | None,
-    d_weight: Tensor | None,
-    x: Tensor,
-    weight: Tensor,
-    group_list: Tensor,
-    group_list_type: int,
-) -> Any:
-    terms = product_terms(x, weight, d_x, d_weight)
-    return total(bind(outer_op, *operands, group_list, group_list_type) for operands in terms)
-
-
 def _covered(group_list: Tensor | None, group_list_type: int, total: int) -> int:
     """How many rows are in some group: all of them, for all that is known, if the list's values are not."""
     return total if group_list is None else int(group_ends(group_list, group_list_type, total)[-1:].sum())
@@ -145,9 +114,8 @@ matmul_op = define_op(
     reference.grouped_matmul,
     matmul_vjp,
     _matmul_shapes,
-    jvp=_matmul_jvp,
+    bilinear=[("x", "weight")],
     differentiable=("x", "weight", "bias"),
-    saved_for={"x": ["weight"], "weight": ["x"], "bias": []},
     host_inputs=("group_list",),
     check_values=_check_matmul_groups,
     axes={"x": "m k", "weight": "g k n", "bias": "g n", "y": "m n"},
@@ -165,9 +133,8 @@ outer_op = define_op(
     reference.grouped_matmul_outer,
     _outer_vjp,
     _outer_shapes,
-    jvp=_outer_jvp,
+    bilinear=[("x", "weight")],
     differentiable=("x", "weight"),
-    saved_for={"x": ["weight"], "weight": ["x"]},
     host_inputs=("group_list",),
     check_values=_check_outer_groups,
     axes={"x": "m k", "weight": "k n", "y": "g m n", "group_list": "g"},

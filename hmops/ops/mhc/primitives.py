@@ -7,10 +7,9 @@ from typing import Any
 from torch import Tensor
 
 from hmops.core.checks import check_dtype, check_floats, check_range, check_shape
-from hmops.core.define import define_op, open_to_kernels
+from hmops.core.define import define_op, register_tangent_primitives
 from hmops.kernels.interface import Spec
 from hmops.ops.mhc import stages
-from hmops.ops.product_rule import total
 from hmops.reference import mhc as reference
 from hmops.reference import mhc_tangents as tangents
 from hmops.reference.precision import wide_dtype
@@ -81,23 +80,6 @@ def _post_flops(residual: Spec, num_stream: int) -> int:
 
 def _post_vjp_flops(residual: Spec, num_stream: int, wanted: Any) -> int:
     return _post_flops(residual, num_stream) * (bool(wanted.d_residual) + bool(wanted.d_h_res))
-
-
-def _post_jvp(
-    bind: Callable[..., Tensor],
-    d_x: Tensor | None,
-    d_residual: Tensor | None,
-    d_h_post: Tensor | None,
-    d_h_res: Tensor | None,
-    x: Tensor,
-    residual: Tensor,
-    h_post: Tensor,
-    h_res: Tensor,
-    num_stream: int,
-) -> Tensor | None:
-    """It is linear in the streams, and in the weights that mix them."""
-    terms = tangents.post_jvp_terms((x, residual, h_post, h_res), (d_x, d_residual, d_h_post, d_h_res))
-    return total(bind(post_op, *operands, num_stream) for operands in terms) if terms else None
 
 
 def _post_hvp(
@@ -171,9 +153,8 @@ post_op = define_op(
     reference.mhc_post,
     reference.mhc_post_vjp,
     _post_shapes,
-    jvp=_post_jvp,
-    hvp=_post_hvp,
-    saved_for={"x": ["h_post"], "h_post": ["x"], "residual": ["h_res"], "h_res": ["residual"]},
+    bilinear=[("x", "h_post"), ("residual", "h_res")],
+    hvp=_post_hvp,  # which also takes d_y's tangent, as its kernel does
     rows=("x", "residual", "h_post", "h_res"),
     broadcasts=True,
     axes={"residual y": "features", "h_post": "n", "h_res": "n n"},
@@ -183,4 +164,4 @@ post_op = define_op(
     vjp_stages=stages.POST_GRAD,
 )
 
-open_to_kernels(pre_op, head_op, sinkhorn_op, post_op)
+register_tangent_primitives(pre_op, head_op, sinkhorn_op, post_op)

@@ -10,7 +10,6 @@ from hmops.core.checks import INTEGERS, check_dtype, check_floats, check_range, 
 from hmops.core.define import define_op
 from hmops.core.dispatch.choice import warn_once
 from hmops.kernels.interface import Spec
-from hmops.ops.product_rule import product_terms, total
 from hmops.reference import moe as reference
 from hmops.reference.precision import wide
 
@@ -63,24 +62,6 @@ def _permute_jvp(bind: Callable[..., Any], d_tokens: Tensor, indices: Tensor) ->
     return bind(permute_op, d_tokens, indices)[0], None
 
 
-def _unpermute_jvp(
-    bind: Callable[..., Tensor],
-    d_permuted_tokens: Tensor | None,
-    d_probs: Tensor | None,
-    permuted_tokens: Tensor,
-    sorted_indices: Tensor,
-    probs: Tensor | None,
-) -> Tensor | None:
-    if probs is None:
-        return None if d_permuted_tokens is None else bind(unpermute_op, d_permuted_tokens, sorted_indices, None)
-    terms = product_terms(permuted_tokens, probs, d_permuted_tokens, d_probs)
-    return total(bind(unpermute_op, rows, sorted_indices, weights) for rows, weights in terms)
-
-
-def _unpermute_hvp(vjp: Callable[..., Any], t_permuted_tokens: Tensor, t_probs: Tensor, probs: Tensor | None) -> Any:
-    return (None, None) if probs is None else vjp(permuted_tokens=t_permuted_tokens, probs=t_probs)
-
-
 def _swiglu_jvp(vjp: Callable[..., Any], d_x: Tensor) -> Tensor:
     """An element of x moves just one of y, so the gradient of y's sum holds every slope."""
     half = d_x.shape[-1] // 2
@@ -119,10 +100,8 @@ unpermute_op = define_op(
     reference.moe_token_unpermute,
     reference.moe_token_unpermute_vjp,
     _unpermute_shapes,
-    jvp=_unpermute_jvp,
-    hvp=_unpermute_hvp,
+    bilinear=[("permuted_tokens", "probs")],
     differentiable=("permuted_tokens", "probs"),
-    saved_for={"permuted_tokens": ["probs"], "probs": ["permuted_tokens"]},
     broadcasts=True,
     host_inputs=("sorted_indices",),
     check_values=_check_permutation,

@@ -60,8 +60,8 @@ def _is_refused(primitive, kernel, wanted, call):
     def zeros(spec):
         return torch.zeros(spec.shape, dtype=spec.dtype, device=device) if isinstance(spec, Spec) else spec
 
-    if any(call[name] is None for name in primitive.seeds):
-        call = call | primitive.zero_seeds(run, call)
+    if any(call[name] is None for name in primitive.vectors):
+        call = call | primitive.absent_vectors(run, call)
     values = {name: None if name.endswith("lengths") else zeros(spec) for name, spec in call.items()}
     try:
         run(values | {"out": primitive.Outputs(*map(zeros, wanted))})

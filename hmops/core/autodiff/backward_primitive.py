@@ -19,15 +19,15 @@ def backward_of(
 ) -> Primitive:
     """What `vjp` asks for decides which outputs are differentiable and which tensors are kept."""
     results = [name for name in forward.outputs if name not in residuals]
-    seeds = [f"d_{name}" for name in (*results, *passthrough)]
-    asked = Rule(forward.name, vjp, [*seeds, *results, *residuals, *forward.names, "wanted"]).names
+    offered = [f"d_{name}" for name in (*results, *passthrough)]
+    asked = Rule(forward.name, vjp, [*offered, *results, *residuals, *forward.names, "wanted"]).names
     if stale := [name for name in residuals if name in asked]:
         raise TypeError(
             f"{forward.name}: the VJP rule asks for the residual {stale[0]}, which would be stale in second "
             "derivatives. Recompute it from the inputs, or make it an ordinary output. Kernels may ask for it."
         )
-    cotangents = tuple(name for name in seeds if name in asked or name[2:] in passthrough)
-    if missing := [name for name in cotangents or seeds[:1] if name not in asked]:
+    cotangents = tuple(name for name in offered if name in asked or name[2:] in passthrough)
+    if missing := [name for name in cotangents or offered[:1] if name not in asked]:
         raise TypeError(f"{forward.name}: the VJP rule must take the cotangent {missing[0]}")
 
     if always := [name for name in forward.saved_on if name in asked or name not in results]:
@@ -42,12 +42,13 @@ def backward_of(
         forward,
         "backward",
         vjp,
-        seeds={name: passthrough.get(name[2:], name[2:]) for name in cotangents},
+        vectors={name: passthrough.get(name[2:], name[2:]) for name in cotangents},
         kept=[name for name in forward.outputs if name in (*asked, *residuals, *forward.saved_on)],
         results={f"d_{name}": name for name in forward.differentiable},
         flops=_flops_rule(forward, flops),
         stages=stages,
         saved_on=forward.saved_on,
+        opt_in=tuple(name for name in forward.opt_in if name in asked),
         unsaved=frozenset(tensors - {*asked, *checked, *lists}),
     )
 
@@ -56,26 +57,27 @@ def derivative_of(
     forward: Primitive,
     kind: str,
     reference: Callable[..., Any],
-    seeds: Mapping[str, str],
+    vectors: Mapping[str, str],
     kept: Sequence[str],
     results: Mapping[str, str],
     **fields: Any,
 ) -> Primitive:
-    """A primitive whose arguments are the seeds, the `kept` outputs, the forward's, and which results are wanted.
+    """A primitive whose arguments are `vectors`, the `kept` outputs, the forward's, and which results are wanted.
 
-    `seeds` and `results` map each name to the forward's input or output that it is shaped like.
+    `vectors` and `results` map each name to the forward's input or output that it is shaped like. Its schema is
+    private, and changes as the op gains options.
     """
 
     def forward_specs(specs: dict[str, Any]) -> dict[str, Any]:
         return specs | dict(zip(forward.outputs, forward.shapes(specs), strict=True))
 
-    def seed_specs(specs: dict[str, Any]) -> Specs:
-        return tuple(map(forward_specs(specs).__getitem__, seeds.values()))
+    def vector_specs(specs: dict[str, Any]) -> Specs:
+        return tuple(map(forward_specs(specs).__getitem__, vectors.values()))
 
     def shapes(specs: dict[str, Any]) -> Specs:
         known = forward_specs(specs)
-        for name in (*seeds, *kept):
-            given, expected = specs[name], known[seeds.get(name, name)]
+        for name in (*vectors, *kept):
+            given, expected = specs[name], known[vectors.get(name, name)]
             if given is not None and expected is not None:
                 check_shape(name, given, *expected.shape)
                 check_dtype(name, given, expected.dtype)
@@ -87,8 +89,8 @@ def derivative_of(
         return tuple(known[like] if wanted else None for like, wanted in pairs)
 
     per_row, axes = forward.row_inputs | forward.row_outputs, forward.facts.axes
-    alike = {name: axes[like] for name, like in (*seeds.items(), *results.items()) if like in axes}
-    tensors = [Parameter(name, "Tensor?", None if name in forward.saved_on else REQUIRED) for name in (*seeds, *kept)]
+    alike = {name: axes[like] for name, like in (*vectors.items(), *results.items()) if like in axes}
+    tensors = [Parameter(name, "Tensor?", None if name in forward.saved_on else REQUIRED) for name in (*vectors, *kept)]
     return Primitive(
         f"{forward.qualname}_{kind}",
         (*tensors, *forward.parameters, Parameter("wanted", "bool[]")),
@@ -98,13 +100,13 @@ def derivative_of(
         forward.anchor,
         replace(forward.facts, axes={**alike, **axes}),
         row_ndim=forward.row_ndim,
-        row_inputs=forward.row_inputs | {name for name in (*seeds, *kept) if seeds.get(name, name) in per_row},
+        row_inputs=forward.row_inputs | {name for name in (*vectors, *kept) if vectors.get(name, name) in per_row},
         row_outputs=frozenset(name for name, like in results.items() if like in per_row),
         host_inputs=forward.host_inputs,
         check_values=forward.check_values,
         kind=kind,
-        seeds=dict(seeds),
-        seed_specs=seed_specs,
+        vectors=dict(vectors),
+        vector_specs=vector_specs,
         **fields,
     )
 

@@ -35,9 +35,13 @@ class Options(NamedTuple):
 
 
 class Derivatives(Protocol):
+    """How one primitive is differentiated. `needed` tells, for each argument, whether it needs a gradient."""
+
     def is_differentiable(self, outputs: Tensors) -> Sequence[bool]: ...
 
-    def save(self, args: Sequence[Any], outputs: Tensors, needed: Sequence[bool]) -> Sequence[Any]: ...
+    def save(
+        self, args: Sequence[Any], outputs: Tensors, needed: Sequence[bool], options: Options
+    ) -> Sequence[Any]: ...
 
     def vjp(self, saved: Sequence[Any], cotangents: Tensors, needed: Sequence[bool], options: Options) -> Tensors: ...
 
@@ -92,7 +96,7 @@ def autograd_kernel(primitive: Primitive, run: Callable[..., Any], derivatives: 
         with internals.below_autograd():
             outputs = as_tuple(ctx.options.bind(run, keyset & internals.after_autograd_keyset, *args))
             needed = ctx.needs_input_grad[1:]
-            saved = derivatives.save(args, outputs, needed) if grad_on and any(needed) else ()
+            saved = derivatives.save(args, outputs, needed, ctx.options) if grad_on and any(needed) else ()
         ctx.differentiable = derivatives.is_differentiable(outputs)
         pairs = zip(outputs, ctx.differentiable, strict=True)
         ctx.mark_non_differentiable(*[out for out, varies in pairs if not varies and out is not None])
@@ -102,6 +106,8 @@ def autograd_kernel(primitive: Primitive, run: Callable[..., Any], derivatives: 
         return outputs
 
     def backward(ctx: Any, *cotangents: Tensor | None) -> Tensors:
+        if primitive.is_replaced:
+            raise primitive.replaced_error()
         needed = ctx.needs_input_grad[1:]
         if all(cotangent is None for cotangent in cotangents):
             return (None,) * (1 + len(needed))
@@ -126,7 +132,6 @@ def autograd_kernel(primitive: Primitive, run: Callable[..., Any], derivatives: 
     rules: Any = forward, backward, jvp, internals.compiled_autograd_key
     methods = {rule.__name__: staticmethod(rule) for rule in rules}
     function: Any = type(primitive.name, (internals.SingleLevelFunction,), methods)
-    count = len(primitive.names)
 
     def kernel(keyset: Any, *args: Any, backend: str = AUTO, batch_dims: int = 0) -> Any:
         grad_on = torch.is_grad_enabled()
@@ -136,8 +141,7 @@ def autograd_kernel(primitive: Primitive, run: Callable[..., Any], derivatives: 
                     return run(keyset & internals.after_autograd_keyset, *args, backend=backend, batch_dims=batch_dims)
             finally:
                 internals.set_grad_mode(grad_on)  # as apply() does, whatever a user's kernel has set
-        if len(args) < count:
-            args = primitive.with_defaults(args)
+        args += primitive.default_args[len(args) :]
         state = keyset, Options(backend, batch_dims), grad_on, internals.is_forward_ad_enabled()
         if not internals.under_torch_func():
             return unwrap(function.apply(state, *args))
