@@ -18,7 +18,8 @@ test-lowered: $(ASCEND_VENV)/.installed $(VENV)/.dev $(OLDER_NUMPY)/.installed
 	  { echo "make test-lowered needs mlir-translate-19 and llc-19: on Debian, install mlir-19-tools and llvm-19"; exit 1; }
 	$(WITH_TRITON_ASCEND) TRITON_INTERPRET=0 HMOPS_TEST_LOWERED=1 HMOPS_TEST_ALL=$(if $(QUICK),0,1) \
 	  $(SUITE) tests/kernels/triton/lowered tests/kernels/triton/test_launches.py -k "$(LOWERED_TESTS)"
-	$(WITH_TRITON_ASCEND) TRITON_INTERPRET=1 $(SUITE) -k "$(INTERPRETED_TESTS)"
+	$(WITH_TRITON_ASCEND) TRITON_INTERPRET=1 $(SUITE) tests/kernels/triton/test_interpreter.py \
+	  -k "test_interpreter or ($(INTERPRETED_TESTS))"
 
 $(OLDER_NUMPY)/.installed: | $(VENV)/.torch
 	$(PIP) --upgrade --target $(@D) 'numpy<2.4'

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 import triton.language as tl
-from triton.runtime.interpreter import InterpreterBuilder, ReduceScanOpInterface, TensorHandle
+from triton.runtime.interpreter import InterpreterBuilder, ReduceOps, ScanOps, TensorHandle
 
 Method = Callable[..., Any]
 
@@ -48,11 +48,15 @@ def _cast(original: Method, builder: InterpreterBuilder, value: TensorHandle, dt
     return _rounded(value) if dtype.scalar == tl.bfloat16 else original(builder, value, dtype)
 
 
-def _reduction(original: Method, operation: ReduceScanOpInterface, inputs: Any) -> Any:
-    if not isinstance(inputs, tuple) or all(value.dtype != tl.bfloat16 for value in inputs):
+def _reduction(original: Method, operation: ReduceOps | ScanOps, inputs: Any) -> Any:
+    if all(value.dtype != tl.bfloat16 for value in inputs):
         return original(operation, inputs)
+
+    def like(source: Any, result: Any) -> Any:
+        return result.to(tl.bfloat16) if source.dtype == tl.bfloat16 else result
+
     results = original(operation, tuple(x.to(tl.float32) if x.dtype == tl.bfloat16 else x for x in inputs))
-    return tuple(y.to(x.dtype) if x.dtype == tl.bfloat16 else y for x, y in zip(inputs, results, strict=True))
+    return tuple(map(like, inputs, results)) if isinstance(results, (tuple, list)) else like(inputs[0], results)
 
 
 def _atomic(
@@ -81,7 +85,8 @@ _MENDS: dict[tuple[type, str], Method] = {
     (InterpreterBuilder, "cast_impl"): _cast,
     (InterpreterBuilder, "create_atomic_rmw"): _atomic,
     (InterpreterBuilder, "get_bf16"): _constant,
-    (ReduceScanOpInterface, "apply"): _reduction,
+    (ReduceOps, "apply_impl"): _reduction,
+    (ScanOps, "apply_impl"): _reduction,
 }
 _is_mended = False
 

@@ -33,8 +33,8 @@ def _lowered():
 
 
 IS_LOWERING = os.environ.get("HMOPS_TEST_LOWERED") == "1"  # `make test-lowered` sets it
-IS_MENDABLE = not any(importlib.metadata.distributions(name="triton-ascend"))  # its interpreter runs as users have it
-_HOW = {"setup": _interpreter} if IS_MENDABLE else {"dtypes": (torch.float32, torch.float16)}
+IS_TRITON_ASCEND = any(importlib.metadata.distributions(name="triton-ascend"))  # its interpreter runs as users have it
+_HOW = {} if IS_TRITON_ASCEND else {"setup": _interpreter}
 INTERPRETER = Target("triton-interpreter", "triton", skip=_missing("cpu"), slow=True, **_HOW)
 LOWERED = Target(
     "triton-lowered", "triton", dtypes=(torch.bfloat16, torch.float32, torch.float16), setup=_lowered, slow=True

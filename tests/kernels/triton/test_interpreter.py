@@ -6,10 +6,10 @@ from unittest import mock
 import pytest
 import torch
 
-from tests.kernels.triton.targets import INTERPRETER, IS_MENDABLE
+from tests.kernels.triton.targets import INTERPRETER
 
-if INTERPRETER.skip or not IS_MENDABLE:
-    pytest.skip("needs the interpreter of triton itself", allow_module_level=True)
+if INTERPRETER.skip:
+    pytest.skip(INTERPRETER.skip, allow_module_level=True)
 
 import triton
 import triton.language as tl
@@ -18,7 +18,6 @@ import hmops
 from hmops.kernels.triton import launch
 from hmops.kernels.triton.device import grouped_matmul, numerics
 from hmops.testing import check_backends, compare_backends
-from tests.kernels.triton.interpreter import mended_interpreter
 
 
 @triton.jit
@@ -28,7 +27,7 @@ def compute(left, right, wide, out, SIDE: tl.constexpr):
     tl.store(out + at, tl.load(wide + at).to(tl.bfloat16))
     tl.store(out + size + at, a * b + a)
     tl.store(out + 2 * size + at, tl.where(a < b, -a, tl.abs(b)))
-    tl.store(out + 3 * size + at, tl.sum(a, 1)[:, None])
+    tl.store(out + 3 * size + at, tl.sum(a, 1).to(tl.bfloat16)[:, None])  # Triton 3.2 leaves it wide
     tl.store(out + 4 * size + at, tl.dot(a, b))
 
 
@@ -55,7 +54,7 @@ def test_a_fault_that_float32_hides_is_caught_in_bfloat16():
         assert comparison.exception is comparison.declined is None
         return comparison.failed
 
-    with mended_interpreter():
+    with INTERPRETER.setup():
         assert not failed(torch.bfloat16)
         with mock.patch.object(grouped_matmul, "dot", dot_with_a_narrow_total):
             assert not failed(torch.float32)
