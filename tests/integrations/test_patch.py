@@ -242,7 +242,6 @@ def test_refuses_other_models(change, model):
         (lambda layer: setattr(layer.mlp.gate, "score_fn", nn.ReLU()), "scores by ReLU"),
         (lambda layer: setattr(layer.attn_hc, "hc_mult", 17), "17 streams"),
         (lambda layer: setattr(layer, "forward", layer.forward), "forward of its own"),
-        (lambda layer: vars(layer).update(forward=layer.forward, _hf_hook=None), "device_map gave it that"),
         (lambda layer: convert(layer.mlp.experts, "down_proj", lambda t: TwoTensor(t, t)), "down_proj is a TwoTensor"),
         (lambda layer: convert(layer.attn_hc, "fn", lambda t: t.as_subclass(Marked)), "its fn is a Marked"),
         (lambda layer: convert(layer.mlp.gate, "weight", torch.Tensor.char), "weight has dtype torch.int8"),

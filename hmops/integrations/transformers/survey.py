@@ -9,8 +9,9 @@ from transformers import PreTrainedModel
 
 from hmops.core.checks import FLOATS, is_dtensor
 from hmops.integrations.transformers.models import part_for_class
+from hmops.integrations.transformers.packed_experts import is_packed
 from hmops.integrations.transformers.parts.attention import InContext, SparseAttention
-from hmops.integrations.transformers.parts.base import Part, contents, part_of, stock_class
+from hmops.integrations.transformers.parts.base import Part, contents, is_dispatched, part_of, stock_class
 from hmops.integrations.transformers.parts.decoders import Decoder, DenseDecoder, attending_layers
 from hmops.integrations.transformers.parts.experts import Experts, follows_experts_interface
 from hmops.integrations.transformers.parts.layers import Layer, StreamLayer
@@ -77,6 +78,8 @@ class Survey:
     def _judge_alone(self, module: nn.Module, part: type[Part]) -> Verdict:
         if part_of(module) is part:
             return part
+        if is_packed(module):  # whose stock forward is hmops' already
+            return Experts
         if fault := self._fault(module, part):
             return fault
         settings = [item for item in vars(module).items() if isinstance(item[1], (int, float, str, type(None)))]
@@ -124,7 +127,7 @@ class Survey:
         """What rules the part out without a trial."""
         if part_of(module) is part:
             return None
-        if "forward" in vars(module) and part_of(module) is None:
+        if "forward" in vars(module) and part_of(module) is None and not is_dispatched(module):
             return f"has a forward of its own, which would hide its class's{_origin_of_forward(module)}"
         if not part.fits(module):
             return f"holds {sorted(contents(module))}, which matches no part that hmops knows"
@@ -156,7 +159,7 @@ def _try(trial: DecoderTrial, assignment: Assignment) -> str | None:
 def _origin_of_forward(module: nn.Module) -> str:
     if getattr(module, "_is_expert_parallel", False):
         return '. Expert parallelism gave it that: load the model with experts_implementation="hmops" instead'
-    return ". device_map gave it that: patch before dispatch_model" if hasattr(module, "_hf_hook") else ""
+    return ""
 
 
 def _is_plain(tensor: Tensor) -> bool:

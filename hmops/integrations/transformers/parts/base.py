@@ -8,6 +8,7 @@ policies find layers.
 import functools
 import inspect
 from collections.abc import Callable
+from types import MethodType
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 from torch import Tensor, nn
@@ -100,6 +101,11 @@ def _by_keyword(stock: Callable[..., Any]) -> Callable[..., Any]:
     return forward
 
 
+def is_dispatched(module: nn.Module) -> bool:
+    """Whether `device_map` wrapped the forward of the module's class. The wrapper calls `_old_forward`."""
+    return getattr(vars(module).get("_old_forward"), "__func__", None) is type(module).forward
+
+
 def set_part(module: nn.Module, part: type[Part] | None) -> None:
     """None gives the module its stock class back."""
     if part is part_of(module):
@@ -107,4 +113,6 @@ def set_part(module: nn.Module, part: type[Part] | None) -> None:
     kind = patched_class(part, stock_class(module)) if part else stock_class(module)
     if isinstance(module, FSDPModule):  # whose class stays outermost
         kind = type(type(module).__name__, (FSDPModule, kind), {"__deepcopy__": vars(type(module))["__deepcopy__"]})
+    if is_dispatched(module):
+        vars(module)["_old_forward"] = MethodType(kind.forward, module)
     object.__setattr__(module, "__class__", kind)  # a wrapper may hand its attributes on to what it wraps

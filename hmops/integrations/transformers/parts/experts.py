@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from transformers.activations import SiLUActivation
 from transformers.integrations import moe
 
+from hmops.integrations.transformers.packed_experts import expert_weight
 from hmops.integrations.transformers.parts.base import Part, contents
 from hmops.integrations.transformers.parts.hooks import has_own_hooks
 from hmops.ops.grouped_matmul import grouped_matmul
@@ -25,14 +26,13 @@ _TRIAL_WIDTH = 8
 
 def experts_forward(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     """`hidden_states` is [T, H]. The index E marks a slot that belongs to another rank, and adds nothing."""
-    experts = self.down_proj.shape[0]
+    experts = expert_weight(self, "down_proj").shape[0]
     top_k_index = top_k_index.masked_fill(top_k_index == experts, DROPPED)
     sizes, top_k_weights = count_slots(top_k_index, experts), slot_weights(top_k_weights, top_k_index, experts)
 
     def project(rows: Tensor, name: str) -> Tensor:
-        weight = getattr(self, name)
         bias = getattr(self, f"{name}_bias") if self.has_bias else None
-        return grouped_matmul(rows, weight if self.is_transposed else weight.mT, bias, sizes, group_list_type=1)
+        return grouped_matmul(rows, expert_weight(self, name), bias, sizes, group_list_type=1)
 
     rows, sorted_indices = moe_token_permute(hidden_states, top_k_index)
     inner = _gate(self, project(rows, "gate_up_proj")) if self.has_gate else self.act_fn(project(rows, "up_proj"))
