@@ -8,7 +8,7 @@ It needs peft and accelerate. The model is tiny and random; a real one comes fro
 import tempfile
 
 import torch
-from peft import LoraConfig, get_peft_model
+from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import DeepseekV4Config, DeepseekV4ForCausalLM, Trainer, TrainingArguments
 
 from hmops.integrations.transformers import LoadBalancer, patch
@@ -36,7 +36,7 @@ def report(title, model, tokens):
     print(f"{title}: text loss {outputs.loss - outputs.indexer_loss:.3f}, indexer loss {outputs.indexer_loss:.3f}")
 
 
-def main():
+def main(folder):
     torch.manual_seed(0)
     text = (torch.randint(64, (32, 1)) + torch.arange(48)) % 64
     data = [{"input_ids": row, "labels": row} for row in text]
@@ -49,6 +49,7 @@ def main():
     report("before the warm-up", model, text)
     train(model, data, steps=15)
     report("after the warm-up", model, text)
+    model.save_pretrained(f"{folder}/base")  # the warm-up changed the indexer itself, which no adapter holds
 
     # The sparse stage. These names give the indexer's projections adapters too.
     patch(model, indexer_loss="sparse")
@@ -58,8 +59,14 @@ def main():
     train(model, data, steps=30, callbacks=[balancer])
     report("after the sparse stage", model, text)
     print(f"the busiest expert is {balancer.imbalance:.0%} above the mean")
-    return model.merge_and_unload()  # whose checkpoint, unlike an adapter's, holds the indexer and the routing biases
+    model.save_pretrained(f"{folder}/adapter")
+
+    # The adapter holds the routing biases too, and loads with PEFT alone.
+    base = DeepseekV4ForCausalLM.from_pretrained(f"{folder}/base")
+    reloaded = patch(PeftModel.from_pretrained(base, f"{folder}/adapter"), indexer_loss="sparse")
+    report("reloaded", reloaded, text)
 
 
 if __name__ == "__main__":
-    main()
+    with tempfile.TemporaryDirectory() as folder:
+        main(folder)

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from hmops.integrations.transformers import LoadBalancer
+from hmops.integrations.transformers import LoadBalancer, _balancer
 from tests.integrations.tiny import VOCABULARY, batch
 from tests.integrations.zoo import padded, pair
 
@@ -181,6 +181,18 @@ def test_copies_count_apart_and_removal_leaves_a_stock_model():
     assert balancer.step() == 0
     balancer.remove()
     assert b"hmops" not in pickle.dumps(model)
+
+
+def test_an_earlier_releases_balancer_that_was_pickled_with_its_model_goes_on():
+    model, inputs = stock_model("deepseek_v3"), padded()
+    earlier, counter = object.__new__(_balancer.LoadBalancer), _balancer._Counter()
+    vars(earlier).update(rate=0.01, group=None, imbalance=None, _counters=[counter])
+    model.model.register_forward_pre_hook(counter._begin, with_kwargs=True)
+    model, balancer = pickle.loads(pickle.dumps((model, earlier)))
+    model(**inputs)
+    balancer.step()
+    model(**inputs)
+    assert_steps_by(balancer, model, stock_loads(stock_model("deepseek_v3"), inputs))
 
 
 def test_refusals():

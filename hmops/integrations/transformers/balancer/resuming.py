@@ -58,6 +58,6 @@ def _convert_saved_format(model: PreTrainedModel, state_dict: dict[str, Tensor],
         if len(converter.target_patterns) == 1:  # a sharded checkpoint may have the other parts in another file
             parts = revert_weight_conversion(model, {name: own[name].detach()}) | parts
         for key in sorted(parts, key=dot_natural_key):
-            converter.add_tensor(name, key, rename(key)[1], parts[key])
+            converter.add_tensor(name, key, rename(key)[1], parts[key])  # type: ignore[arg-type]
         for target, value in converter.convert(name, model=model, config=model.config).items():
             state_dict[target] = value[0] if isinstance(value, list) else value

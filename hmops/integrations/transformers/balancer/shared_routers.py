@@ -30,7 +30,7 @@ class AdapterBias(ModulesToSaveWrapper):
         self.register_buffer(BIAS, bias.clone())
         keep_in_float32(self)
 
-    def adapter_state_dict(self, adapter_name: str, state_dict: dict[str, Tensor]) -> dict[str, Tensor]:
+    def adapter_state_dict(self, adapter_name: str, state_dict: dict[str, Tensor]) -> dict[str, Tensor]:  # type: ignore[override]
         restore_float32(self)
         return {BIAS: state_dict.get(BIAS, own_bias(self))} if adapter_name in self.modules_to_save else {}
 
