@@ -43,9 +43,10 @@ def check_backends(
 
     Raises:
         AssertionError: If a backend fails, or one that `backends` names declines.
+        ValueError: If `reference` is needed and missing.
     """
     check = KernelCheck(FlatCall(op, args, kwargs, reference), cotangents, rounds_once)
-    comparisons = list(comparisons_of(check, backends, variants))
+    comparisons = _independent_comparisons(check, backends, variants)
     raise_for(check, [c for c in comparisons if c.failed or (backends is not None and c.declined is not None)])
     return comparisons
 
@@ -67,7 +68,18 @@ def compare_backends(
         A `Comparison` for each backend: that of the first variant that fails, or else of the call as given.
     """
     check = KernelCheck(FlatCall(op, args, kwargs, reference), cotangents, rounds_once)
-    return list(comparisons_of(check, backends, variants))
+    return _independent_comparisons(check, backends, variants)
+
+
+def _independent_comparisons(check: KernelCheck, backends: Sequence[str] | None, variants: bool) -> list[Comparison]:
+    comparisons = list(comparisons_of(check, backends, variants))
+    opaque = sorted(primitive.name for primitive, _ in check.kernels_run if primitive.is_opaque)
+    if opaque and not check.has_reference:
+        raise ValueError(
+            f"{opaque[0]} was made with custom_vjp, and would be compared with itself. "
+            "Pass reference=, the same function in plain torch."
+        )
+    return comparisons
 
 
 def raise_for(check: KernelCheck, failures: Sequence[Comparison]) -> None:

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from hypothesis.strategies import SearchStrategy
 
 _COMPILED_EXAMPLES = 3  # each costs a compilation
+_OWN_FLOAT64 = "The op's own kernels in float64 were the reference. If they have no float64, pass reference=."
 
 
 def check_op(
@@ -42,12 +43,14 @@ def check_op(
     Every call goes through `check_backends`. Without `reference`, `check_grads` and `check_transforms` follow.
 
     Args:
-        op: An `Op`, or with `reference` any callable, such as a `custom_op` or an `autograd.Function`'s `apply`.
+        op: An `Op` from `define_op` or `custom_vjp`, or with `reference` any callable, such as a `custom_op` or an
+            `autograd.Function`'s `apply`.
         arguments: A strategy for tuples of the op's arguments, or for `Call`s. A `Call` may be of another function
             that uses the `Op`, as those of `hmops.testing.strategies` are.
         reference: The same function in plain torch. The op's values and first gradients are held to its own in
             float64, so the op need not take float64.
-        order: The highest derivative that is compared with finite differences. None is, if there is a `reference`.
+        order: The highest derivative that is compared with finite differences. A `custom_vjp` has only the first, and
+            with a `reference` none is compared.
         transforms: Those for `check_transforms`. By default all that the op has, or none if there is a `reference`.
             Only a few calls are compiled.
         rounds_once: False allows intermediate results in the narrowest dtype of the call.
@@ -64,10 +67,11 @@ def check_op(
     if not isinstance(arguments, st.SearchStrategy):
         raise TypeError(f"check_op: arguments is a {type(arguments).__name__}, expected a Hypothesis strategy")
     calls = arguments.map(lambda drawn: _as_call(op, drawn, keeps_marks=reference is not None))
-    has_rules = reference is None
-    modes = ("fwd", "rev") if has_rules else ("rev",)
+    is_opaque = not isinstance(op, Op) or op._forward.is_opaque
+    modes = ("rev",) if is_opaque else ("fwd", "rev")
     if transforms is None:
-        transforms = TRANSFORMS if has_rules else ()
+        possible = [name for name in TRANSFORMS if not (is_opaque and name == "adjoint")]
+        transforms = possible if reference is None else ()
 
     # Each check has a search of its own, so that shrinking a failure never pays for the others.
     def search(subject: str, check: Callable[[Call], None], **limits: Any) -> None:
@@ -75,9 +79,7 @@ def check_op(
             check(call)
 
         test.__name__ = re.sub(r"\W", "_", f"{subject}_of_{name_of(op)}")  # Hypothesis files failures under it
-        too_slow = [hypothesis.HealthCheck.too_slow]
-        fixed: Any = {"deadline": None, "report_multiple_bugs": False, "suppress_health_check": too_slow}
-        hypothesis.settings(settings, **fixed, **limits)(hypothesis.given(calls)(test))()
+        _adapted(settings, **limits)(hypothesis.given(calls)(test))()
 
     def check_kernels(call: Call) -> None:
         direct = _call_of(op, call)  # a backend that has only this op's kernels would decline a larger function
@@ -86,16 +88,36 @@ def check_op(
 
     def check_derivatives(call: Call) -> None:
         if _marks_a_tensor(call):
-            check_grads(call, order=order, modes=modes)
+            check_grads(call, order=1 if is_opaque else order, modes=modes)
 
     kernels = _KernelSearch(op, reference, rounds_once)
-    search("kernels", check_kernels)
+    try:
+        search("kernels", check_kernels)
+        if reference is None:
+            search("derivatives", check_derivatives)
+    except AssertionError as failure:
+        if is_opaque and reference is None:
+            failure.args = (f"{failure}\n{_OWN_FLOAT64}",)
+        raise
     kernels.check_that_all_ran(may_decline)
-    if reference is None:
-        search("derivatives", check_derivatives)
     for transform in transforms:
         limits = {"max_examples": _COMPILED_EXAMPLES} if transform == "compile" else {}
         search(transform, partial(check_transforms, transforms=[transform], modes=modes), **limits)
+
+
+def _adapted(settings: Settings | None, **limits: Any) -> Settings:
+    """A check is slow. Hypothesis's explain phase would trace it hundreds of times, and point to lines of the kit."""
+    from hmops.testing._blocks import hypothesis
+
+    settings = hypothesis.settings(settings)
+    return hypothesis.settings(
+        settings,
+        deadline=None,
+        report_multiple_bugs=False,
+        suppress_health_check=[*settings.suppress_health_check, hypothesis.HealthCheck.too_slow],
+        phases=[phase for phase in settings.phases if phase is not hypothesis.Phase.explain],
+        **limits,
+    )
 
 
 def _check_arguments(op: Any, reference: Any, transforms: Sequence[str] | None, may_decline: Collection[str]) -> None:
@@ -103,8 +125,8 @@ def _check_arguments(op: Any, reference: Any, transforms: Sequence[str] | None, 
         raise TypeError("check_op: op and reference must be callable")
     if reference is None and not isinstance(op, Op):
         raise TypeError(
-            f"check_op: op is a {type(op).__name__}, expected the result of define_op, or one of hmops.primitives. "
-            "For any other callable, pass reference=, the same function in plain torch."
+            f"check_op: op is a {type(op).__name__}, expected the result of define_op or custom_vjp, or one of "
+            "hmops.primitives. For any other callable, pass reference=, the same function in plain torch."
         )
     if isinstance(op, Op) and not op._forward.outputs:
         raise TypeError(f"check_op: {op.__name__} changes its argument. Give check_backends a function that copies it.")

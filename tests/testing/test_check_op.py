@@ -30,6 +30,7 @@ def test_a_wrong_vjp_shrinks_to_code_that_reproduces_it():
     with pytest.raises(AssertionError, match="order 1, mode rev") as failure:
         check_op(op, planted.arguments(), settings=QUICK)
     note = "\n".join(failure.value.__notes__)
+    assert "Explanation" not in note  # which would blame a line of the kit
     call = eval(note[note.index("Call(") : note.rindex(",\n)")], {"torch": torch, "Call": Call, op.__name__: op})
     assert [tensor.shape for tensor in call.args] == [(1, 1), (1,)]
     with pytest.raises(AssertionError, match="order 1, mode rev"):

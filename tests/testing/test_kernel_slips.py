@@ -77,7 +77,22 @@ def autograd_function(forward, backward):
     return Growth.apply
 
 
-@pytest.fixture(params=[filling_out, returning_results, custom_op, autograd_function], ids=lambda bind: bind.__name__)
+def custom_vjp(forward, backward):
+    run_forward, run_backward = allocating(forward, backward)
+
+    def fwd(x: Tensor, w: Tensor):
+        return run_forward(x, w), (x, w)
+
+    def bwd(saved, d_y):
+        return run_backward(d_y, *saved, (True, True))
+
+    return hmops.custom_vjp(planted.fresh_name(), fwd, bwd, shapes=lambda x, w: (x, (x, w)))
+
+
+TOLD_WHAT_IS_FROZEN = [filling_out, returning_results, custom_op, autograd_function]
+
+
+@pytest.fixture(params=[*TOLD_WHAT_IS_FROZEN, custom_vjp], ids=lambda bind: bind.__name__)
 def check(request):
     def run(forward=right_forward, backward=right_backward, dtype=torch.float32):
         op = request.param(forward, backward)
@@ -117,6 +132,7 @@ def test_a_backward_that_misreads_its_cotangents_strides(check, strides, layout)
         check(backward=lambda d_y, *rest: right_backward(read_with_strides(d_y, *strides(d_y)), *rest))
 
 
+@pytest.mark.parametrize("check", TOLD_WHAT_IS_FROZEN, indirect=True)
 @pytest.mark.parametrize(("frozen", "unwritten"), ["wx", "xw"])
 def test_a_gradient_left_unwritten_when_another_input_is_frozen(check, frozen, unwritten):
     def backward(d_y, x, w, d_x, d_w):
@@ -248,6 +264,21 @@ def test_a_callable_with_no_float64_is_held_to_its_reference():
         check_op(op, NON_EMPTY, reference=lambda x, w: planted.forward(x, w) * 1.0001, settings=BRIEFLY)
     with pytest.raises(AssertionError, match=r"Growth\.apply: vmap raised"):
         check_op(op, NON_EMPTY, reference=planted.forward, transforms=["vmap"], settings=BRIEFLY)
+
+
+def doubled_backward(d_y, *rest):
+    right_backward(2 * d_y, *rest)
+
+
+def test_a_custom_vjp_with_no_reference_is_held_to_finite_differences():
+    check_op(custom_vjp(right_forward, right_backward), NON_EMPTY, settings=settings(BRIEFLY, max_examples=1))
+    with pytest.raises(AssertionError, match=r"(?s)order 1, mode rev.*pass reference="):
+        check_op(custom_vjp(right_forward, doubled_backward), NON_EMPTY, settings=BRIEFLY)
+
+
+def test_a_custom_vjp_is_not_compared_with_itself_alone():
+    with pytest.raises(ValueError, match="would be compared with itself"):
+        check_backends(custom_vjp(right_forward, doubled_backward), planted.operands())
 
 
 def test_a_built_in_ops_strategy_draws_for_another_callable():
