@@ -1,5 +1,6 @@
 """Each page's ```python blocks run, in order, and its links lead somewhere."""
 
+import importlib.util
 import os
 import re
 import runpy
@@ -27,6 +28,8 @@ def run_as_a_script(path):
 @pytest.mark.parametrize("page", list(filter(samples, PAGES)), ids=lambda page: page.name)
 def test_samples_run(page, tmp_path):
     """In a process of their own, as a reader would run them."""
+    if "\nimport triton" in page.read_text() and importlib.util.find_spec("triton") is None:
+        pytest.skip("triton is not installed")
     (tmp_path / "page.py").write_text("\n\n".join(samples(page)))
     with ProcessPoolExecutor(1, PROCESSES) as pool:
         pool.submit(run_as_a_script, tmp_path / "page.py").result()
