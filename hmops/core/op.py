@@ -13,6 +13,7 @@ from hmops.core.checks import check_convertible
 from hmops.core.dispatch import backends
 from hmops.core.primitive import Primitive, is_float, unwrap
 from hmops.core.signature import as_tuple
+from hmops.core.torch_glue.numpy_options import python_number
 from hmops.core.torch_glue.torch_internals import OpOverload
 from hmops.core.user_kernels import Declines, Decorator, registrar
 
@@ -64,7 +65,7 @@ class Op:
         """
         if self._derivatives is None:
             raise TypeError(f"{self.__name__} changes its first argument, so it has no pure forward and VJP")
-        args = self._positional(args, kwargs)
+        args = python_number(self._positional(args, kwargs))
         results = self._bind(self.primitive, args)
         constants = {i: kind(args[i]) for i, _, kind in self._numbers if isinstance(args[i], Tensor)}
         args = tuple([constants.get(i, arg) for i, arg in enumerate(args)])  # so that no option becomes a leaf
@@ -152,6 +153,8 @@ class Op:
         )
 
     def _bind(self, op: OpOverload, args: Sequence[Any]) -> Sequence[Any]:
+        if torch.compiler.is_dynamo_compiling():
+            args = python_number(args)
         for position, name, kind in self._numbers:
             if type(args[position]) is not kind and args[position] is not None:
                 check_convertible(f"{self.__name__}: {name}", args[position], kind)

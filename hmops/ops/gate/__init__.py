@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from hmops.core.checks import check_shape, check_tensor
+from hmops.core.torch_glue.numpy_options import python_number
 from hmops.ops.gate.primitives import gate_op, route_op
 from hmops.ops.gate_plan import MegaGatePlan
 
@@ -35,7 +36,7 @@ def mega_gate(
     if plan is not None:
         _check_plan(plan, hidden.device)
     scoring = top_k, routed_scaling_factor, scoring_func, _normalises(normalize, normalize_top1, top_k)
-    groups = num_groups, top_k_groups, 1 if num_groups == 1 else group_top_k  # a single group may have one expert
+    groups = num_groups, top_k_groups, _merit_count(num_groups, group_top_k)
     return gate_op(hidden, weight, correction_bias, vision_bias, mask, *scoring, *groups, expert_indices)[:3]
 
 
@@ -68,14 +69,20 @@ def mega_gate_route(
     """
     logits, mask = _as_rows("mega_gate_route", "logits", logits, image_mask)
     scoring = top_k, routed_scaling_factor, scoring_func, _normalises(normalize, normalize_top1, top_k)
-    groups = num_groups, top_k_groups, 1 if num_groups == 1 else group_top_k
+    groups = num_groups, top_k_groups, _merit_count(num_groups, group_top_k)
     return route_op(logits, correction_bias, vision_bias, mask, *scoring, *groups, expert_indices)[:2]
 
 
 def _normalises(normalize: bool, normalize_top1: bool, top_k: int) -> bool:
+    normalize, normalize_top1, top_k = python_number((normalize, normalize_top1, top_k))
     if isinstance(normalize, str):  # "false" would be true, so it is left for the primitive to refuse
         return normalize
     return normalize and (normalize_top1 or top_k != 1)
+
+
+def _merit_count(num_groups: int, group_top_k: int) -> int:
+    """A single group needs no merit, and may have one expert."""
+    return 1 if python_number(num_groups) == 1 else group_top_k
 
 
 def _as_rows(op: str, name: str, tokens: Tensor, image_mask: Tensor | None) -> tuple[Tensor, Tensor | None]:

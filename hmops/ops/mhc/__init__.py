@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from hmops.core.checks import check_convertible, check_range
+from hmops.core.torch_glue.numpy_options import python_number
 from hmops.ops.mhc.primitives import MAX_ITERATIONS, head_op, post_op, pre_op, sinkhorn_op
 
 
@@ -25,6 +26,7 @@ def mhc_pre(
     Returns y [..., D], h_post [..., n] and h_res [..., n, n], the last two wide, and x itself as the residual. Pass on
     that one rather than x: its cotangent is then added inside the backward kernel.
     """
+    sinkhorn_iters = python_number(sinkhorn_iters)
     check_convertible("mhc_pre: sinkhorn_iters", sinkhorn_iters, int)
     check_range("mhc_pre: sinkhorn_iters", sinkhorn_iters, 1, MAX_ITERATIONS)
     y, h_post, res_logits, residual = pre_op(

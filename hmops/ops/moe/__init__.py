@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from hmops.core.checks import check_convertible, check_range, check_tensor
+from hmops.core.torch_glue.numpy_options import python_number
 from hmops.ops.moe.primitives import permute_op, swiglu_op, unpermute_op
 
 
@@ -22,6 +23,7 @@ def moe_token_unpermute(permuted_tokens: Tensor, sorted_indices: Tensor, probs: 
 
 def swiglu(x: Tensor, dim: int = -1, limit: float | None = None) -> Tensor:
     """silu(first half)·second half along `dim`. `limit` clamps the first from above and the second on both sides."""
+    dim = python_number(dim)
     if dim == -1:
         return swiglu_op(x, limit)
     check_tensor("swiglu", "x", x)
