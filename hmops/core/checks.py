@@ -3,6 +3,7 @@
 import math
 import numbers
 import re
+import sys
 from typing import Any
 
 import torch
@@ -53,7 +54,8 @@ def check_floats(name: str, spec: Spec | None, *axes: Any) -> None:
 def check_range(name: str, value: float, low: float = -math.inf, high: float = math.inf) -> None:
     if not isinstance(value, _NUMBERS):
         raise TypeError(f"{name} is a {type(value).__name__}, expected a number")
-    if not (low <= value <= high and -math.inf < value < math.inf):
+    is_past_floats = not torch.compiler.is_compiling() and isinstance(value, int) and abs(value) > sys.float_info.max
+    if is_past_floats or not (low <= value <= high and -math.inf < value < math.inf):
         bounds = (f" from {low}" if low > -math.inf else "") + (f" to {high}" if high < math.inf else "")
         raise ValueError(f"{name} is {value}, expected a finite number{bounds}")
 

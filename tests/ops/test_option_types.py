@@ -13,7 +13,14 @@ import hmops
 from hmops.testing._catalogue import RECORDS
 
 AS_NUMPY = {int: np.int32, float: np.float32, bool: np.bool_}
-FUNCTIONS = [name for name in hmops.__all__ if any(record.name.split("-")[0] == name for record in RECORDS)]
+
+
+def has_options(function):
+    return {p.annotation for p in inspect.signature(function).parameters.values()} & {int, float, bool, float | None}
+
+
+CATALOGUED = {record.name.split("-")[0] for record in RECORDS}
+FUNCTIONS = [name for name in hmops.__all__ if name in CATALOGUED and has_options(getattr(hmops, name))]
 
 
 @functools.cache
@@ -39,7 +46,9 @@ def test_numpy_options_compile_into_one_graph(name):
     assert_close(torch.compile(function, backend="eager", fullgraph=True)(**call), function(**call), equal_nan=True)
 
 
-@pytest.mark.parametrize("limit_from", [lambda value: value, lambda value: 1 / np.sqrt(value)], ids=["given", "computed"])
+@pytest.mark.parametrize(
+    "limit_from", [lambda value: value, lambda value: 1 / np.sqrt(value)], ids=["given", "computed"]
+)
 def test_compiled_code_follows_a_numpy_options_value(limit_from):
     def activation(value):
         return hmops.swiglu(x, limit=limit_from(value))
@@ -51,7 +60,7 @@ def test_compiled_code_follows_a_numpy_options_value(limit_from):
 
 
 def test_a_random_option_is_not_frozen():
-    compiled = torch.compile(lambda x: hmops.swiglu(x, limit=np.random.rand(1)[0]), backend="eager")  # noqa: NPY002
+    compiled = torch.compile(lambda x: hmops.swiglu(x, limit=np.random.rand(1)[0]), backend="eager")
     assert not torch.equal(*(compiled(torch.full((2,), 9.0)) for _ in range(2)))
 
 

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from hmops.core.checks import is_dual
 from hmops.core.dispatch.backends import AUTO
 from hmops.core.primitive import Primitive, unwrap
 from hmops.core.signature import as_tuple
@@ -53,7 +52,7 @@ def _may_have_tangent(tensor: Tensor) -> bool:
 
     Asking makes a view, which sparse and nested tensors refuse.
     """
-    return tensor.layout is not torch.strided or tensor.is_nested or is_dual(tensor)
+    return tensor.layout is not torch.strided or tensor.is_nested or internals.unpack_dual(tensor, 0)[1] is not None
 
 
 def _has_no_derivative(keyset: Any, args: Sequence[Any], grad_on: bool) -> bool:

@@ -6,10 +6,10 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch.autograd.forward_ad import unpack_dual
 
 try:
     from torch import _check as assert_at_run_time
+    from torch import _unpack_dual as unpack_dual  # without the public function's microseconds of Python
     from torch._C import _after_autograd_keyset as after_autograd_keyset
     from torch._C import _any_requires_grad as any_requires_grad
     from torch._C import _are_functorch_transforms_active as under_torch_func
@@ -99,6 +99,7 @@ __all__ = [
     "tree_leaves",
     "tree_map_only",
     "under_torch_func",
+    "unpack_dual",
     "unwrap_batched",
     "version_of",
     "view_root",
@@ -192,7 +193,7 @@ def at_each_level(tensor: torch.Tensor) -> list[torch.Tensor]:
 def has_tangent(tensor: torch.Tensor) -> bool:
     """Also for a sparse tensor, and under vmap, where `unpack_dual` raises."""
     if not is_batchedtensor(tensor):
-        return tensor.layout is torch.strided and unpack_dual(tensor, level=0).tangent is not None
+        return tensor.layout is torch.strided and unpack_dual(tensor, 0)[1] is not None
     with temporarily_clear_interpreter_stack():
         return has_tangent(at_each_level(tensor)[-1])
 

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from hmops.core.checks import check_tensor, reported_as
+from hmops.core.torch_glue.numpy_options import python_number
 from hmops.ops.grouped_matmul.main_grad import fused_grouped_matmul
 from hmops.ops.grouped_matmul.packed_primitives import packed_op
 from hmops.ops.grouped_matmul.packed_weight import PackedWeight
@@ -34,6 +35,7 @@ def grouped_matmul(
     check_tensor("grouped_matmul", "x", x)
     if group_list is None:
         raise ValueError("grouped_matmul: group_list is None, expected each group's running end or size")
+    group_type, gemm_fusion = python_number((group_type, gemm_fusion))
     if group_type not in (0, 2):
         raise ValueError(f"grouped_matmul: group_type is {group_type!r}, expected 0 or 2")
     groups = as_index_tensor("grouped_matmul", "group_list", group_list)
