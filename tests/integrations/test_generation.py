@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from tests.integrations.test_attention import WIDE_LATENT
 from tests.integrations.test_patch import hmops_calls
 from tests.integrations.tiny import batch
 from tests.integrations.zoo import SPARSE, padded, pair
@@ -46,8 +47,9 @@ def test_a_static_cache_runs_the_stock_attention():
     assert torch.equal(actual, expected)
 
 
-def test_sampled_log_probabilities_are_the_training_forwards_in_bfloat16():
-    model, tokens = pair("deepseek_v4")[1].bfloat16(), batch(2, 40)["input_ids"]
+@pytest.mark.parametrize(("kind", "changes"), [("deepseek_v4", {}), ("deepseek_v32", WIDE_LATENT)], ids=["v4", "v32"])
+def test_sampled_log_probabilities_are_the_training_forwards_in_bfloat16(kind, changes):
+    model, tokens = pair(kind, **changes)[1].bfloat16(), batch(2, 40)["input_ids"]
     sampled, trained = in_steps([model], tokens, [16] + [1] * 24), model(tokens).logits
     assert (sampled.float().log_softmax(-1) - trained.float().log_softmax(-1))[:, 16:].abs().mean() < 1e-3
 

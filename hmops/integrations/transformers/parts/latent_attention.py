@@ -88,7 +88,7 @@ class LatentAttention(SparseAttention):
             raise ValueError(f"layer {self.layer_idx} has no indexer, and the layer before it passed on no selection")
 
         projections = _Projections(query, query_rope, latent, rope)
-        if slots is not None and self._is_cheapest_masked(context, hidden_states):
+        if slots is not None and self._is_cheapest_masked(context, query):
             output = self._masked(projections, slots, documents)
         elif can_absorb(self.kv_b_proj):
             output = self._absorbed(projections, slots, selection, context)
@@ -101,16 +101,18 @@ class LatentAttention(SparseAttention):
             return output, None
         return output, None, slots if getattr(self, "next_skip_topk", True) else None
 
-    def _is_cheapest_masked(self, context: Context, hidden_states: Tensor) -> bool:
+    def _is_cheapest_masked(self, context: Context, query: Tensor) -> bool:
         """The absorbed form pays more for a pair, but meets K·S − K²/2 of them where the masked form meets S²."""
-        if context.trains_indexers or context.documents.past or hidden_states.device.type == "npu":
+        if context.trains_indexers or context.documents.past or query.device.type == "npu":
+            return False
+        if query.dtype.itemsize < 4:  # in which the forms round apart, and training would not match generation
             return False
         if self.config._attn_implementation not in ("eager", "sdpa") or under_torch_func():
             return False
         price = _GATHERING_COST * (2 * self.kv_lora_rank + self.qk_rope_head_dim) / (self.qk_head_dim + self.v_head_dim)
         if price <= 2:
             return False
-        return hidden_states.shape[1] < int(self.config.index_topk * (price + math.sqrt(price * (price - 2))) / 2)
+        return query.shape[1] < int(self.config.index_topk * (price + math.sqrt(price * (price - 2))) / 2)
 
     def _expand(self, projections: _Projections) -> tuple[Tensor, ...]:
         """Every head's query, key and value, as [B, tokens, N, width]."""
