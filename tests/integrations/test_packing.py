@@ -3,11 +3,11 @@
 import pytest
 import torch
 from torch.testing import assert_close
-from transformers import DynamicCache
+from transformers import DynamicCache, Qwen3VLMoeTextConfig, Qwen3VLMoeTextModel, StaticCache
 
 from hmops.integrations.transformers import patch, unpatch
 from tests.integrations.test_attention import WIDE_LATENT
-from tests.integrations.test_experts import other_model
+from tests.integrations.test_experts import SIZES, other_model
 from tests.integrations.test_patch import assert_same_step
 from tests.integrations.tiny import batch
 from tests.integrations.zoo import compiled, padded, pair, shallow
@@ -151,3 +151,35 @@ def test_where_documents_would_mix_the_call_raises(cause):
         model = patch(stock)
     with pytest.raises(ValueError, match=f"packed documents would see each other, because .*{cause}"):
         model(**inputs)
+
+
+@both_marks
+def test_a_model_whose_layers_are_unknown_runs_all_but_packed_documents(marks):
+    sizes = {"num_experts": 4, "moe_intermediate_size": 8, "shared_expert_intermediate_size": 8}
+    sizes |= {"linear_key_head_dim": 4, "linear_value_head_dim": 4, "layer_types": ["linear_attention"]}
+    model, inputs = other_model("qwen3_next", **sizes), batch(1, 20) | {"use_cache": False}
+    expected = model(**inputs).logits
+    assert_close(patch(model)(**inputs, **packing("position_ids", [20])).logits, expected)
+    with pytest.raises(ValueError, match="cannot keep them apart in this model"):
+        model(**inputs, **packing(marks, LENGTHS))
+
+
+def test_the_text_axis_of_multimodal_positions_marks_documents():
+    rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 2, 2]}
+    config = Qwen3VLMoeTextConfig(**SIZES, num_experts=4, moe_intermediate_size=8, rope_parameters=rope)
+    model, tokens = patch(Qwen3VLMoeTextModel(config)), batch(1, 20)["input_ids"]
+    positions = packing("position_ids", [7, 13])["position_ids"].expand(4, 1, 20)
+    assert_close(model(tokens, position_ids=positions)[0][:, 7:], model(tokens[:, 7:])[0])
+
+
+@both_marks
+def test_a_mask_of_pairs_or_a_static_cache_serves_packed_documents_only_where_it_separates_them(marks):
+    (stock, model), tokens = pair("deepseek_v3"), batch(1, 20)["input_ids"]
+    numbers = torch.repeat_interleave(torch.tensor(LENGTHS))
+    mask = {"attention_mask": (numbers == numbers[:, None]).tril()[None, None]}
+    inputs = packing("position_ids", LENGTHS) | packing(marks, LENGTHS)
+    assert_close(model(tokens, **inputs, **mask).logits, each_alone(stock, tokens))
+    with pytest.raises(ValueError, match="packed documents would see each other"):
+        pair("deepseek_v4")[1](tokens, **inputs, **mask)
+    with pytest.raises(ValueError, match="packed documents would see each other"):
+        model(tokens, **inputs, cache=StaticCache(model.config, 32))

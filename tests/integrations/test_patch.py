@@ -141,7 +141,7 @@ def test_gradient_checkpointing(reentrant):
 
 
 def test_compiles_as_one_graph():
-    stock, patched = pair(num_hidden_layers=2, layer_types=["sliding_attention"] * 2)
+    stock, patched = pair(num_hidden_layers=1, layer_types=["sliding_attention"], mlp_layer_types=["hash_moe"])
     patched.compile(fullgraph=True, backend="aot_eager")
     assert_same_step(patched, stock, **batch(), use_cache=False)
 

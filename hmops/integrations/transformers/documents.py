@@ -35,6 +35,24 @@ def rows_at(values: Tensor, places: Tensor) -> Tensor:
     return values.flatten(0, 1).index_select(0, row_numbers(values, places)).unflatten(0, places.shape)
 
 
+def text_positions(position_ids: Tensor | None) -> Tensor | None:
+    """A multimodal model has three axes for images, which do not rise, and may have the text's before them."""
+    if position_ids is None or position_ids.ndim <= 2:
+        return position_ids
+    return position_ids[0] if position_ids.shape[0] == 4 else None
+
+
+def refuse_restarts(batch: int, position_ids: Tensor | None, offsets: Tensor | None, reason: str) -> None:
+    """For a call whose padding is unknown. Its positions may hold anything, but a row counts 0, 1 only once."""
+    message = f"packed documents would see each other, because {reason}"
+    if offsets is not None and offsets.shape[0] > batch + 1:
+        raise ValueError(message)
+    if (positions := text_positions(position_ids)) is not None and positions.shape[-1] > 3:
+        is_packed = ((positions[..., :-1] == 0) & (positions[..., 1:] == 1)).sum(-1) > 1
+        if (is_refused := refuse(is_packed, message)) is not None:
+            torch._assert_async(~is_refused, message)  # such a call runs the stock code, which waits anyway
+
+
 class Padding:
     """Which of [B, S] tokens are real, and the way between the two orders."""
 
@@ -93,8 +111,7 @@ class Documents:
     ) -> None:
         """`tokens` is [B, S, ...] and `mask` [B, past + S]. `offsets` mark documents, or else `position_ids` do."""
         batch, length = tokens.shape[:2]
-        if position_ids is not None and position_ids.ndim > 2:  # an image's have several axes, and do not rise
-            position_ids = None
+        position_ids = text_positions(position_ids)
         marks = position_ids if offsets is None else offsets
         given = [tensor for tensor in (mask, marks) if tensor is not None]
         # What is all on the host is worked out there, where it can be read.

@@ -12,7 +12,7 @@ from hmops.integrations.transformers.models import part_for_class
 from hmops.integrations.transformers.packed_experts import is_packed
 from hmops.integrations.transformers.parts.attention import InContext, SparseAttention
 from hmops.integrations.transformers.parts.base import Part, contents, is_dispatched, part_of, stock_class
-from hmops.integrations.transformers.parts.decoders import Decoder, DenseDecoder, attending_layers
+from hmops.integrations.transformers.parts.decoders import Decoder, DenseDecoder, UnknownDecoder, attending_layers
 from hmops.integrations.transformers.parts.experts import Experts, follows_experts_interface
 from hmops.integrations.transformers.parts.layers import Layer, StreamLayer
 from hmops.integrations.transformers.parts.routers import router_part
@@ -74,6 +74,8 @@ class Survey:
                 self.verdicts[module] = choice if isinstance(choice, str) else self._judge_alone(module, choice)
             elif _is_a_decoder(module) and any(inner in self.choices for inner in module.modules()):
                 self.verdicts[module] = self._judge_dense_decoder(module)
+                if isinstance(self.verdicts[module], str) and not self._fault(module, UnknownDecoder):
+                    self.fallbacks[module] = UnknownDecoder
 
     def _judge_alone(self, module: nn.Module, part: type[Part]) -> Verdict:
         if part_of(module) is part:

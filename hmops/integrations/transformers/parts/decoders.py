@@ -8,7 +8,7 @@ from transformers import DynamicCache, masking_utils
 from transformers.utils.deprecation import deprecate_kwarg
 
 from hmops.integrations.transformers.context import Context, Terms
-from hmops.integrations.transformers.documents import Documents
+from hmops.integrations.transformers.documents import Documents, refuse_restarts
 from hmops.integrations.transformers.indexer_loss import IndexerLoss, guard_against_omission, reported
 from hmops.integrations.transformers.parts.attention import InContext, SparseAttention
 from hmops.integrations.transformers.parts.base import Part, find_part, part_of, set_part
@@ -48,6 +48,9 @@ class Decoder(Part):
             return super().forward(**arguments)
         return_dict, arguments["return_dict"] = arguments.get("return_dict"), True
         documents = self._find_documents(tokens, arguments)
+        if documents is None and not (_has_a_mask_of_pairs(arguments) and self._obeys_masks()):
+            reason = "the cache is no DynamicCache, or attention_mask is not [batch, length]"
+            refuse_restarts(tokens.shape[0], arguments.get("position_ids"), arguments.get("cu_seq_lens_q"), reason)
         loss = IndexerLoss(arguments, by_labels=False) if hmops_loss is None else hmops_loss
 
         outputs = self._run(tokens, documents, loss, arguments)
@@ -85,15 +88,16 @@ class Decoder(Part):
             documents.refuse_packing("a cache is given, which holds one sequence for each row")
         return documents.on(tokens.device)
 
+    def _obeys_masks(self) -> bool:
+        """Whether a mask over pairs of tokens can keep them apart. Compressors and linear attention read none."""
+        return set(layer_types(self.config)) <= {"full_attention", "sliding_attention", "indexed_attention"}
+
     def _first_cached_layer(self) -> int:
         return next((index for index, kind in enumerate(layer_types(self.config)) if kind != _LINEAR), 0)
 
     def _mark_faults(self, outputs: Any, documents: Documents) -> None:
         """Where values cannot be read, what would be wrong becomes NaN."""
-        if documents.is_refused is not None:
-            hidden_states = outputs.last_hidden_state
-            is_refused = documents.is_refused.to(hidden_states.device)
-            outputs.last_hidden_state = hidden_states.masked_fill(is_refused, torch.nan)
+        _mark_refusal(outputs, documents)
         if documents.may_be_packed and getattr(outputs, "cache", None) is not None:
             cached = outputs.cache.layers[self._first_cached_layer()]
             if cached.keys is not None:
@@ -103,6 +107,40 @@ class Decoder(Part):
 
 def _tokens(arguments: Arguments) -> Tensor | None:
     return arguments.get("input_ids") if arguments.get("inputs_embeds") is None else arguments["inputs_embeds"]
+
+
+def _has_a_mask_of_pairs(arguments: Arguments) -> bool:
+    mask = arguments.get("attention_mask")
+    return mask is not None and len(getattr(mask, "shape", ())) != 2
+
+
+class UnknownDecoder(Part):
+    """One whose layers hmops does not know. It runs as it is, but on no packed documents."""
+
+    def forward(self, **arguments: Any) -> Any:
+        tokens, marks = _tokens(arguments), (arguments.get("position_ids"), arguments.get("cu_seq_lens_q"))
+        if tokens is None or tokens.numel() == 0 or all(mark is None for mark in marks):
+            return super().forward(**arguments)
+        reason = (
+            "hmops cannot keep them apart in this model. If transformers does, leave it unpatched and load it with "
+            'experts_implementation="hmops"'
+        )
+        mask = arguments.get("attention_mask")
+        if mask is not None and getattr(mask, "shape", None) != tokens.shape[:2]:
+            refuse_restarts(tokens.shape[0], *marks, reason)
+            return super().forward(**arguments)
+        documents = Documents(tokens, 0, mask, *marks)
+        documents.refuse_packing(reason)
+        return_dict = arguments.pop("return_dict", None)
+        outputs = super().forward(**arguments, return_dict=True)
+        _mark_refusal(outputs, documents)
+        return in_requested_form(outputs, return_dict, self.config)
+
+
+def _mark_refusal(outputs: Any, documents: Documents) -> None:
+    if documents.is_refused is not None:
+        hidden_states = outputs.last_hidden_state
+        outputs.last_hidden_state = hidden_states.masked_fill(documents.is_refused.to(hidden_states.device), torch.nan)
 
 
 class DenseDecoder(Decoder):
