@@ -29,7 +29,7 @@ class Kernel(NamedTuple):
     `run` returns its results, or fills them in if it has a parameter `out`. `declines` sees Specs in place of tensors,
     and gives the reason why `run` cannot serve the call, or None. `defers` likewise gives the reason why a later
     backend's kernel, if there is one, would be cheaper. With `takes_samples`, vmap's axis stays in front of every
-    tensor, for one call instead of a loop. That needs `out`, and value checks that read only the primitive's
+    tensor, for one call instead of a loop. A built-in op's value checks must then read only its
     `host_inputs`.
 
     `chips` are those that it is written for, or empty for all of its backend's. `rounds_inside` says that it holds

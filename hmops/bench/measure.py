@@ -39,15 +39,15 @@ def median_seconds(contenders: Mapping[str, Callable[[], Any]], device: torch.de
 def training_step(program: Program, inputs: list[Tensor]) -> Callable[[], tuple[Tensor, ...]]:
     """Forward and backward, with the same cotangent for every program."""
     leaves = [tensor.detach().requires_grad_() for tensor in inputs]
-    seeds: list[Tensor] = []
+    cotangents: list[Tensor] = []
 
     def step() -> tuple[Tensor, ...]:
         output = program(*leaves)
         if not leaves:
             return (output,)
-        if not seeds:
-            seeds.append(torch.randn(output.shape, generator=torch.Generator().manual_seed(0)).to(output))
-        return output, *torch.autograd.grad(output, leaves, seeds)
+        if not cotangents:
+            cotangents.append(torch.randn(output.shape, generator=torch.Generator().manual_seed(0)).to(output))
+        return output, *torch.autograd.grad(output, leaves, cotangents)
 
     return step
 

@@ -124,11 +124,11 @@ def _tangent(builder: Builder, goal: float, setting: Setting, *, of_gradient: bo
     case = setting.build(builder)
     primals, tangents = tuple(case.inputs), tuple(map(torch.randn_like, case.inputs))
 
-    def pushed(program: Program) -> Callable[[], Any]:
+    def with_tangents(program: Program) -> Callable[[], Any]:
         gradient = grad(lambda *inputs: program(*inputs).sin().sum(), tuple(range(len(primals))))
         return lambda: as_tuple(jvp(gradient if of_gradient else program, primals, tangents)[1])
 
-    contenders = {"hmops": pushed(case.ours), "eager": pushed(case.eager)}
+    contenders = {"hmops": with_tangents(case.ours), "eager": with_tangents(case.eager)}
     if compiled:
         torch.compiler.reset()
         whole = partial(torch.compile, fullgraph=True, dynamic=False)

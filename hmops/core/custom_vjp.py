@@ -41,7 +41,8 @@ def custom_vjp(
 
     Both may be opaque: Triton, custom ops or a vendor's calls. The op works under autograd, `torch.func.grad`, `vmap`,
     `torch.compile` and export. Forward mode and second derivatives raise NotImplementedError; `define_op` gives those.
-    Both functions must depend on their arguments alone, and change none of them.
+    Both functions must depend on their arguments alone, and change none of them. They get every call, in float64 and
+    with empty tensors too, whichever backend is forced.
 
     Args:
         name: "namespace::op". Using a name again replaces that op.
@@ -54,7 +55,8 @@ def custom_vjp(
             output's is zeros, and an integer output's None.
         shapes: Needed if `fwd` cannot run on fake tensors, as a Triton launch cannot. It asks for arguments by name,
             and returns what `fwd` does, with a `Spec` for each tensor. In `saved`, an argument's or an output's own
-            Spec stands for that very tensor. If it returns only a single output's Spec, backward runs `fwd` again.
+            Spec stands for that very tensor. If it returns only a single output's Spec, backward runs `fwd` again,
+            which must then draw no random numbers.
         takes_samples: Under `vmap`, both get all the samples in one call, as a leading axis of every tensor, in place
             of one call for each.
         rounds_inside: They hold intermediate results in the call's narrowest dtype, for which checks then allow.
@@ -84,7 +86,8 @@ def custom_vjp(
 
     def forward_kernel(wanted: Any, **call: Any) -> list[Tensor | None]:
         args = _contiguous(call, names)
-        slots = layouts.of(_specs(args)).pack(args, fwd(**args))
+        layout = layouts.of(_specs(args))
+        slots = layout.pack(args, layout.run(fwd, args, args[anchor].device))
         samples = args[anchor].shape[: slots[OUTPUTS[0]].ndim - wanted[0].ndim]
         link = args[anchor].new_empty((*samples, 0), dtype=torch.float32)
         return [*map(slots.get, (*OUTPUTS, *RESIDUALS)), link]

@@ -24,7 +24,7 @@ class Op:
     Get one from `custom_vjp`, `define_op` or `hmops.primitives`.
 
     Attributes:
-        primitive: Its entry in `torch.ops`.
+        primitive: Its entry in `torch.ops`, which also returns the residuals.
     """
 
     def __init__(
@@ -59,6 +59,10 @@ class Op:
 
     def fwd(self, *args: Any, **kwargs: Any) -> tuple[Any, Saved]:
         """Run the op, and keep what `bwd` needs. No input has to require a gradient.
+
+        Args:
+            *args: The op's arguments.
+            **kwargs: Those given by name.
 
         Returns:
             The outputs of `op(*args, **kwargs)`, and `saved`, a pytree whose leaves are tensors.

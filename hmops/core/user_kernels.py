@@ -33,6 +33,8 @@ def registrar(
     rounds_inside: bool,
 ) -> Decorator:
     """`kind` is "forward", "backward", "jvp" or "hvp"."""
+    if forward.is_opaque:
+        raise TypeError(f"{forward.name} was made by custom_vjp, and runs only its fwd and bwd. Use define_op for more")
     primitive = forward if kind == "forward" else getattr(forward, kind)
     if primitive is None:
         missing = "backward primitive" if kind == "backward" else f"{kind} rule beside a backward primitive"

@@ -84,7 +84,7 @@ def _steps(block: Callable[..., Tensor], device: torch.device) -> Iterator[Step]
     vars(trained["projection"]).update(main_grad=main_grad, overwrite_main_grad=True)
     for ends in _GROUP_ENDS:
         streams, cotangent = (draw(_TOKENS, _STREAMS * _WIDTH, scale=1) for _ in range(2))
-        calls: list[observers.Call] = []
+        calls: list[observers.KernelCall] = []
         with observers.observe(calls.append):
             y = block(streams, weights, torch.tensor(ends))
             gradients = torch.autograd.grad(y, [streams, *trained.values()], cotangent.detach())

@@ -148,7 +148,7 @@ class Recorder:
             if self._writer is not None and self._settings.covers_call(primitive, _direction(primitive)):
                 self._before[threading.get_ident()] = target.detach().clone()
 
-    def _after_call(self, call: observers.Call) -> None:
+    def _after_call(self, call: observers.KernelCall) -> None:
         with self._lock, self._never_raising():
             if self._writer is None:
                 return
@@ -160,7 +160,7 @@ class Recorder:
             self._index += 1
             self._occurrences[call.primitive, direction] += 1
 
-    def _record(self, call: observers.Call, direction: str) -> None:
+    def _record(self, call: observers.KernelCall, direction: str) -> None:
         primitive = call.primitive
         args = dict(zip(primitive.names, call.args, strict=True))
         outputs = {name: out for name, out in zip(primitive.outputs, call.outputs, strict=True) if out is not None}

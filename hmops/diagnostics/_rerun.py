@@ -9,7 +9,7 @@ from torch import Tensor
 
 from hmops.core.autodiff.reference import run_reference
 from hmops.core.dispatch import backends
-from hmops.core.dispatch.execution import Plan
+from hmops.core.dispatch.execution import DispatchPlan
 from hmops.core.primitive import Primitive, find_primitive
 from hmops.diagnostics._format import CaptureError
 from hmops.diagnostics._reader import Call, Tensors
@@ -62,7 +62,7 @@ def rerun(
         with interpreter_with_bfloat16():
             return noise.call(primitive, named, operands) if noise else named(operands)
 
-    outputs = run(lambda operands: Plan(primitive, operands, backends.REFERENCE, batch_dims).run(operands))
+    outputs = run(lambda operands: DispatchPlan(primitive, operands, backends.REFERENCE, batch_dims).run(operands))
     if not choices or all(torch.equal(chosen, outputs[name]) for name, chosen in choices.items()):
         return outputs
     if not choices.keys() <= inspect.signature(primitive.reference).parameters.keys():

@@ -18,7 +18,7 @@ from hmops.tolerance import NOISY_RUNS, NoisyArithmetic, Precision, noise_betwee
 class Source(NamedTuple):
     """The kernel call that made a tensor, and which of its outputs that is."""
 
-    call: observers.Call
+    call: observers.KernelCall
     index: int
 
     @property
@@ -33,7 +33,7 @@ class Source(NamedTuple):
         return made.shape, token_axes(primitive, self.name, made.ndim, anchor.ndim, self.call.batch_dims)
 
 
-def source_of(tensor: Tensor, calls: Sequence[observers.Call]) -> Source | None:
+def source_of(tensor: Tensor, calls: Sequence[observers.KernelCall]) -> Source | None:
     """None unless the tensor comes straight from an op, at most reshaped."""
     for call in calls if tensor.is_contiguous() and tensor.numel() else ():
         for index, made in enumerate(call.outputs):
@@ -53,7 +53,7 @@ class Result(NamedTuple):
 
 class _ReferenceRun(NamedTuple):
     results: Tensors
-    calls: list[observers.Call]
+    calls: list[observers.KernelCall]
 
     def counterpart(self, result: Result) -> Tensor:
         """The result, as far as its kernel is free to give it otherwise: in its own form, or with its order of ties."""
@@ -110,7 +110,7 @@ class Expected:
         return found
 
     def _run(self, inputs: Sequence[Tensor], cotangents: Cotangents) -> _ReferenceRun:
-        calls: list[observers.Call] = []
+        calls: list[observers.KernelCall] = []
         with backend(REFERENCE), torch.enable_grad(), observers.observe(calls.append):
             leaves = self._reference.leaves(inputs)
             outputs = self._reference(*leaves)

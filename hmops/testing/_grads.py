@@ -71,7 +71,7 @@ def check_grads(
 
 def _without_detached(apply: Callable[..., Tensors], point: Tensors) -> Callable[..., Tensors]:
     """Leaves out the outputs that an op declares `detached`. Any other that lacks a derivative is a fault."""
-    calls: list[observers.Call] = []
+    calls: list[observers.KernelCall] = []
     try:
         with observers.observe(calls.append):
             outputs = apply(*point)

@@ -31,8 +31,8 @@ class _Run:
 
     outputs: Tensors = ()
     gradients: dict[int, Tensor] = field(default_factory=dict)
-    calls: list[observers.Call] = field(default_factory=list)
-    forward_calls: list[observers.Call] = field(default_factory=list)
+    calls: list[observers.KernelCall] = field(default_factory=list)
+    forward_calls: list[observers.KernelCall] = field(default_factory=list)
     saves_a_narrow_output: bool = False
     declined: str | None = None
 
@@ -161,7 +161,7 @@ class KernelCheck:
             for found in self._measure_tangent(backend_name, tangent, args, call.batch_dims)
         )
 
-    def _calls_on_the_reference(self) -> list[observers.Call]:
+    def _calls_on_the_reference(self) -> list[observers.KernelCall]:
         """For a backend that has tangents' kernels, but none for the forward."""
         if self.kernels_run and not any(primitive.jvp for primitive, _ in self.kernels_run):
             return []

@@ -10,7 +10,7 @@ from hmops.testing._flat import Tensors, named_tensors
 from hmops.tolerance import NARROW_DTYPES
 
 
-def ops_round_inside(calls: Sequence[observers.Call]) -> bool:
+def ops_round_inside(calls: Sequence[observers.KernelCall]) -> bool:
     """Whether a kernel declares that it does, or one op's narrow result feeds another."""
     results, operands = _narrow_storages([call.outputs for call in calls]), _narrow_storages([c.args for c in calls])
     return any(call.kernel.rounds_inside for call in calls) or bool(results & operands)

@@ -189,7 +189,7 @@ def _call_of(op: Callable[..., Any], call: Call) -> Any:
     """The first call of `op` that `call` makes, or None."""
     if call.func is op or not isinstance(op, Op):
         return call
-    made: list[observers.Call] = []
+    made: list[observers.KernelCall] = []
     with backend(REFERENCE), observers.observe(made.append):
         call()
     return next((_marked(op, inner.args) for inner in made if inner.primitive is op._forward), None)

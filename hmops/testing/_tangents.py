@@ -7,12 +7,12 @@ from torch import Tensor
 
 from hmops.core.dispatch import observers
 from hmops.core.dispatch.backends import RULE
-from hmops.core.dispatch.execution import Plan
+from hmops.core.dispatch.execution import DispatchPlan
 from hmops.core.primitive import Primitive, is_float
 
 
 def tangent_calls(
-    call: observers.Call, backend: str, draw: Callable[[Tensor], Tensor]
+    call: observers.KernelCall, backend: str, draw: Callable[[Tensor], Tensor]
 ) -> Iterator[tuple[Primitive, list[Any]]]:
     """Each that `backend` has a kernel for, with its arguments. The inputs that require grad get drawn tangents."""
     forward = call.primitive
@@ -27,7 +27,7 @@ def tangent_calls(
             drawn = {name: draw(values[like]) if like in moved else None for name, like in tangent.vectors.items()}
             wanted = [name.removeprefix("t_").removeprefix("d_") in moved - tangent.unsaved for name in tangent.outputs]
             rest = [*(values[name] for name in tangent.saved_names), wanted]
-            plan = Plan(tangent, [*drawn.values(), *rest], backend, call.batch_dims)
+            plan = DispatchPlan(tangent, [*drawn.values(), *rest], backend, call.batch_dims)
             if plan.backend != RULE:
                 yield tangent, [*drawn.values(), *rest]
                 optional = [name for name in drawn if name in plan.kernel.takes_none and drawn[name] is not None]

@@ -93,8 +93,8 @@ class _Projection(Projection):
             torch.cat([self.t_pre, self.pre, t_pull, pull, self.inv_rms], 1),
             self.x.new_empty(self.x.shape),
         )
-        seeds = map(self.call.get, ("d_y", "t_d_y", "t_d_residual"))
-        native.mhc_input_gradient_tangent(*product, factors, self.x, self.t_x, *seeds, t_d_x)
+        cotangents = map(self.call.get, ("d_y", "t_d_y", "t_d_residual"))
+        native.mhc_input_gradient_tangent(*product, factors, self.x, self.t_x, *cotangents, t_d_x)
         return t_d_x
 
     def over_tokens(self, d_mix: Tensor, x: Tensor) -> Tensor:

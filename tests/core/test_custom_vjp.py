@@ -195,3 +195,26 @@ def test_takes_samples_makes_one_launch(maker, takes_samples, shapes):
 def test_a_slip_is_reported(bwd, shapes, message):
     with pytest.raises((TypeError, RuntimeError), match=message):
         backward(hmops.custom_vjp(fresh_name(), numpy_fwd, bwd, shapes=shapes), *operands())
+
+
+def test_a_random_forward_is_saved_and_never_run_again():
+    def dropout(x: Tensor):
+        keep = torch.rand_like(x) > 0.5
+        return x * keep, keep
+
+    def bwd(keep, d_y):
+        return (d_y * keep,)
+
+    x = torch.ones(64, requires_grad=True)
+    y = hmops.custom_vjp(fresh_name(), dropout, bwd)(x)
+    assert_close(torch.autograd.grad(y.sum(), x)[0], y)
+    with pytest.raises(RuntimeError, match="fwd draws random numbers"):
+        hmops.custom_vjp(fresh_name(), dropout, bwd, shapes=lambda x: x)(x)
+
+
+def test_the_pair_is_its_only_backend():
+    args = operands()
+    with hmops.backend("cpu"):
+        assert_close(backward(OPS["shapes"], *args), backward(plain, *args))
+    with pytest.raises(TypeError, match="runs only its fwd and bwd"):
+        OPS["shapes"].register_kernel("mine")

@@ -31,11 +31,11 @@ def valid_calls():
             call = FlatCall(record.call, record.args(), None)
             leaves = call.leaves(call.tensors)
             outputs = call(*leaves)
-            seeds = normal_cotangents(outputs)
-            gradients(outputs, leaves, seeds)
+            cotangents = normal_cotangents(outputs)
+            gradients(outputs, leaves, cotangents)
             with forward_ad.dual_level():
                 duals = [forward_ad.make_dual(leaf, leaf.detach()) if leaf.requires_grad else leaf for leaf in leaves]
-                gradients(call(*duals), duals, seeds)
+                gradients(call(*duals), duals, cotangents)
         torch.ops.hmops.grouped_matmul_accumulate_(
             torch.zeros(2, 3, 4), torch.ones(3, 7), torch.ones(7, 4), torch.tensor([2, 6]), 0
         )

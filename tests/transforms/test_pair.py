@@ -29,13 +29,13 @@ def arguments(op, seed=0):
     return next(call.args for call in calls if call.primitive.op is op.primitive)
 
 
-def seeds_for(outputs):
+def cotangents_for(outputs):
     return tree_map(lambda out: pattern(out) if out.is_floating_point() else None, outputs)
 
 
 def pulled_back(op, saved, outputs):
     """An absent input's gradient is None, which vmap could not return."""
-    return tuple(gradient for gradient in op.bwd(saved, seeds_for(outputs)) if gradient is not None)
+    return tuple(gradient for gradient in op.bwd(saved, cotangents_for(outputs)) if gradient is not None)
 
 
 def both_ways(op, *args):
@@ -49,7 +49,7 @@ def by_autograd(op, *args):
     leaves = {name: args[name].detach().requires_grad_() for name in primitive.differentiable if args[name] is not None}
     outputs = op(**args | leaves)
     live = [out for out in as_tuple(outputs) if out.requires_grad]
-    return outputs, torch.autograd.grad(live, list(leaves.values()), seeds_for(live)) if live else ()
+    return outputs, torch.autograd.grad(live, list(leaves.values()), cotangents_for(live)) if live else ()
 
 
 def test_every_primitive_is_public_under_its_name():
@@ -84,7 +84,7 @@ def test_saved_crosses_from_one_vmap_to_another(op):
 def test_each_half_compiles(op):
     args, compiled = arguments(op), functools.partial(torch.compile, backend="aot_eager", fullgraph=True)
     outputs, saved = compiled(op.fwd)(*args)
-    gradients = compiled(op.bwd)(saved, seeds_for(outputs))
+    gradients = compiled(op.bwd)(saved, cotangents_for(outputs))
     assert_close((outputs, tuple(g for g in gradients if g is not None)), both_ways(op, *args))
 
 

@@ -204,13 +204,13 @@ OVER_PAIRS = [
 
 
 def test_the_tangent_of_a_loss_over_many_tokens_does_not_overflow_float16():
-    def pushed(dtype):
+    def tangent_in(dtype):
         ones, first = torch.ones(1, 1024, 1, 4, dtype=dtype), torch.zeros(1, 1024, 1, 4, dtype=dtype)
         first[0, 0] = 1
         queries, weights = 20 * ones.expand(-1, -1, 4, -1), torch.ones(1, 1024, 4)
         return jvp(lambda keys: dense_loss(queries, keys, weights, ones, 10 * first), (ones / 128,), (first,))[1][0]
 
-    torch.testing.assert_close(pushed(torch.float16), pushed(torch.float32))
+    torch.testing.assert_close(tangent_in(torch.float16), tangent_in(torch.float32))
 
 
 def peak_bytes(program, args):

@@ -44,7 +44,7 @@ def test_an_empty_batch_of_cotangents_after_an_eager_forward(op):
     first, *rest = op.args()
     leaf = first.detach().requires_grad_()
     out = op.floats(leaf, *rest)[0]
-    found = vmap(lambda seed: torch.autograd.grad(out, leaf, seed)[0])(out.new_empty(0, *out.shape))
+    found = vmap(lambda cotangent: torch.autograd.grad(out, leaf, cotangent)[0])(out.new_empty(0, *out.shape))
     assert found.shape == (0, *leaf.shape)
 
 

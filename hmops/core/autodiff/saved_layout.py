@@ -30,10 +30,25 @@ class Layout:
     leaves: list[Any]  # of `saved`: Slots and constants
     structure: Any  # of `saved`, or None if it is unknown
     read_by_backward: set[str]
+    is_known_to_repeat: bool = False
 
     @property
     def reruns(self) -> bool:
         return self.structure is None
+
+    def run(self, fwd: Callable[..., Any], args: dict[str, Any], device: torch.device) -> Any:
+        """A `fwd` that backward will run again is watched once, for other random numbers would give wrong gradients."""
+        if not self.reruns or self.is_known_to_repeat:
+            return fwd(**args)
+        before = _random_states(device)
+        results = fwd(**args)
+        if not all(map(torch.equal, before, _random_states(device))):
+            raise RuntimeError(
+                f"{self.op}: fwd draws random numbers, so backward cannot run it again. "
+                "Have shapes return (outputs, saved)."
+            )
+        self.is_known_to_repeat = True
+        return results
 
     def pack(self, args: dict[str, Any], results: Any) -> dict[str, Tensor]:
         """What `fwd` has really returned, by slot. Backward will go by this layout, so the two must agree."""
@@ -137,6 +152,11 @@ class Layouts:
         if any(spec.dtype.is_complex for spec in (*args.values(), *specs.values()) if isinstance(spec, (Tensor, Spec))):
             raise TypeError("an input or output is complex, expected real tensors in an op with derivatives")
         return Layout(self.op, specs, leaves, structure, {leaf.name for leaf in leaves if isinstance(leaf, Slot)})
+
+
+def _random_states(device: torch.device) -> list[Tensor]:
+    on_device = [] if device.type == "cpu" else [torch.get_device_module(device).get_rng_state(device)]
+    return [torch.get_rng_state(), *on_device]
 
 
 def _split(results: Any, source: str) -> tuple[tuple[Any, ...], Any]:

@@ -81,7 +81,9 @@ def choose(
     if forced not in backends.known_names:
         raise ValueError(f"{primitive.name}: {backends.unknown_backend(forced)}")
     built_in = backends.ORDER.get(specs[primitive.anchor].device.type, ())
-    if any(isinstance(spec, Spec) and 0 in spec.shape for spec in specs.values()):
+    if primitive.is_opaque:
+        names = [REFERENCE]  # its pair is all that it has, so there is no choice to force
+    elif any(isinstance(spec, Spec) and 0 in spec.shape for spec in specs.values()):
         names = [REFERENCE]  # there is no work to launch, so no kernel has to cope with empty operands
     elif forced != AUTO:
         names = [forced, REFERENCE] if primitive.is_tangent else [forced]  # a rule's ops stay on the forced backend

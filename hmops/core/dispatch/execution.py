@@ -24,7 +24,7 @@ from hmops.kernels.interface import Kernel, Unusable
 
 _CHECK_DEVICE_VALUES = os.environ.get("HMOPS_CHECK_VALUES", "0") not in ("", "0")
 _MAX_PLANS = 4096  # token counts that change every step must not grow the cache for ever
-_plans: dict[tuple[Any, ...], "Plan"] = {}
+_plans: dict[tuple[Any, ...], "DispatchPlan"] = {}
 
 
 def forget_plans() -> None:
@@ -65,7 +65,7 @@ def why_not_capturable(primitive: Primitive, specs: dict[str, Any], kernel: Kern
     return None
 
 
-class Plan:
+class DispatchPlan:
     """How to serve every call with these shapes, dtypes, devices and options."""
 
     def __init__(
@@ -150,9 +150,9 @@ class Plan:
         with torch.profiler.record_function(f"{self.primitive.qualname}[{self.backend}]"):
             return self.run(args)
 
-    def after_failure(self, error: Unusable, args: Sequence[Any], forced: str) -> "Plan":
+    def after_failure(self, error: Unusable, args: Sequence[Any], forced: str) -> "DispatchPlan":
         """The plan of the next kernel. It allocates its own outputs, so nothing half-written is seen."""
-        plan = Plan(self.primitive, args, forced, len(self.batch), {**self.failed, self.chosen: str(error)})
+        plan = DispatchPlan(self.primitive, args, forced, len(self.batch), {**self.failed, self.chosen: str(error)})
         if forced != AUTO and plan.backend != self.backend:
             raise BackendError(f"{self.primitive.name}: the forced backend {forced!r} {error}") from error
         if plan.backend != REFERENCE:  # else it has warned of that, with this reason
@@ -239,7 +239,7 @@ def executor(primitive: Primitive) -> Callable[..., Any]:
         if plan is None:
             if len(_plans) >= _MAX_PLANS:
                 forget_plans()
-            plan = _plans[key] = Plan(primitive, args, backend, batch_dims)
+            plan = _plans[key] = DispatchPlan(primitive, args, backend, batch_dims)
         with autocast_disabled():
             if not primitive.outputs:
                 for hook in observers.before_mutation:
@@ -251,7 +251,7 @@ def executor(primitive: Primitive) -> Callable[..., Any]:
                 except Unusable as error:
                     plan = _plans[key] = plan.after_failure(error, args, backend)
             for observer in observers.active:
-                observer(observers.Call(primitive, plan.backend, args, tuple(outputs), batch_dims, plan.chosen))
+                observer(observers.KernelCall(primitive, plan.backend, args, tuple(outputs), batch_dims, plan.chosen))
         return unwrap(outputs)
 
     return execute

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from hmops.kernels.interface import Kernel
 
 
-class Call(NamedTuple):
+class KernelCall(NamedTuple):
     primitive: Primitive
     backend: str
     args: tuple[Any, ...]
@@ -23,14 +23,14 @@ class Call(NamedTuple):
 
 
 # Shared by all threads, because autograd runs an accelerator's backward in a thread of its own.
-active: list[Callable[[Call], None]] = []
+active: list[Callable[[KernelCall], None]] = []
 # Shown a mutating op's first argument while it is still unchanged.
 before_mutation: list[Callable[[Primitive, Tensor], None]] = []
 
 
 @contextmanager
 def observe(
-    observer: Callable[[Call], None], before: Callable[[Primitive, Tensor], None] | None = None
+    observer: Callable[[KernelCall], None], before: Callable[[Primitive, Tensor], None] | None = None
 ) -> Iterator[None]:
     active.append(observer)
     if before:

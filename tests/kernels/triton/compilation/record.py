@@ -7,8 +7,8 @@ from unittest import mock
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from hmops.core.dispatch.execution import Plan
-from hmops.core.dispatch.observers import Call
+from hmops.core.dispatch.execution import DispatchPlan
+from hmops.core.dispatch.observers import KernelCall
 from hmops.core.primitive import registry, unwrap
 from hmops.kernels import triton as backend
 from hmops.kernels.triton import chips, launch
@@ -36,9 +36,9 @@ class _RunKernels(TorchDispatchMode):
             return op(*args, **(kwargs or {}))
         primitive, batch_dims = registry[op.name()], (kwargs or {}).get("batch_dims", 0)
         args = primitive.with_defaults(args)
-        plan = Plan(primitive, args, "triton", batch_dims)
+        plan = DispatchPlan(primitive, args, "triton", batch_dims)
         outputs = plan.run(args)
-        self.calls.append(Call(primitive, "triton", args, outputs, batch_dims, plan.chosen))
+        self.calls.append(KernelCall(primitive, "triton", args, outputs, batch_dims, plan.chosen))
         return unwrap(outputs)
 
 
