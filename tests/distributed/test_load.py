@@ -8,10 +8,11 @@ from torch.distributed.tensor import DTensor
 from torch.testing import assert_close
 from transformers.distributed import DistributedConfig
 
-from hmops.integrations.transformers import load
+from hmops.integrations.transformers import LoadBalancer, load, patch
 from tests.distributed.ranks import mesh_of
 from tests.integrations.checkpoints import write
-from tests.integrations.test_load import INPUTS, bits, both_formats, checkpoint, routed, with_lora
+from tests.integrations.test_balancer import biases
+from tests.integrations.test_load import INPUTS, TOKENS, bits, both_formats, checkpoint, routed, with_lora
 from tests.integrations.tiny import gradients
 
 
@@ -68,3 +69,19 @@ def _sharded_as_it_loads(form, sizes, folder):
 )
 def test_sharded_as_it_loads(on_two_ranks, form, sizes, tmp_path):
     on_two_ranks(_sharded_as_it_loads, form, sizes, write(tmp_path, *checkpoint(form)[:2]))
+
+
+def _post_training(folder):
+    model = load(folder, distributed_config=DistributedConfig(tp_size=2, ep_size=2, tp_plan={}))
+    assert_holds_half_the_experts(model)
+    both = model, checkpoint("V3.2 in FP8")[2]
+    both = [patch(with_lora(each), indexer_loss="sparse", strict=True).train() for each in both]
+    balancers = [LoadBalancer(each, 0.05) for each in both]
+    assert_trains_as(*both, shares_batch=True)
+    assert_close(*(balancer.step() for balancer in balancers))
+    assert_close(*map(biases, both))
+    assert_close(*(each.eval().generate(input_ids=TOKENS, max_new_tokens=2) for each in both))
+
+
+def test_lora_the_indexer_loss_the_balancer_and_generation_with_expert_parallelism(on_two_ranks, tmp_path):
+    on_two_ranks(_post_training, write(tmp_path, *checkpoint("V3.2 in FP8")[:2]))
