@@ -9,6 +9,8 @@ from hmops.ops.dsa.indexer import indexer_op as dsa_indexer
 from hmops.ops.dsa.sparse_loss import kl_op as dsa_kl_loss
 from hmops.ops.gate.primitives import gate_op as mega_gate
 from hmops.ops.gate.primitives import route_op as mega_gate_route
+from hmops.ops.grouped_matmul.packed_primitives import packed_op as grouped_matmul_packed
+from hmops.ops.grouped_matmul.packed_primitives import transposed_op as grouped_matmul_packed_transposed
 from hmops.ops.grouped_matmul.primitives import accumulate_op as grouped_matmul_accumulate_
 from hmops.ops.grouped_matmul.primitives import matmul_op as grouped_matmul
 from hmops.ops.grouped_matmul.primitives import outer_op as grouped_matmul_outer
@@ -31,6 +33,8 @@ __all__ = [
     "grouped_matmul",
     "grouped_matmul_accumulate_",
     "grouped_matmul_outer",
+    "grouped_matmul_packed",
+    "grouped_matmul_packed_transposed",
     "mega_gate",
     "mega_gate_route",
     "mhc_head",

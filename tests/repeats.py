@@ -14,6 +14,7 @@ _ANYWHERE = [
     r"test_products_stay_on_a_forced_backend\[.*reference",
     # Tracers see an opaque primitive. Every record is still compiled, with dynamic shapes too, and passes opcheck.
     rf"test_compile.py::test_(forward_and_backward_with_inductor|export\w+|each_operand\w+)\[{_OTHER_FORMS_OF_AN_OP}",
+    r"test_dtensor.py::test_compiled\[grouped_matmul-fp",  # the packed forms shard as the plain one does
     r"test_a_jvp_survives_compilation\[cpu-",  # its run on the reference stays
     rf"kernels/cpu/.*::test_threads\[(?!.*\b{current_isa()}\b)",  # every instruction set shares the threading
     rf"test_transposed_products\[.*{_OTHER_FORMS_OF_AN_OP}",  # whose rules are those of the first form

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hmops.core.checks import is_dual
+from hmops.core.checks import is_dtensor, is_dual
 from hmops.core.torch_glue.torch_internals import below_autograd, hidden_from_dynamo, under_torch_func
 
 
@@ -17,15 +17,17 @@ def check_frozen(name: str, tensor: Tensor) -> None:
 
 
 def _refuse_derivative(tensor: Tensor, name: str) -> None:
-    if (tensor.requires_grad and torch.is_grad_enabled()) or is_dual(tensor):
+    has_tangent = not is_dtensor(tensor) and is_dual(tensor)  # a DTensor has no forward mode, and may refuse to say
+    if (tensor.requires_grad and torch.is_grad_enabled()) or has_tangent:
         raise TypeError(f"{name} is a tensor that needs a derivative, expected a frozen one")
 
 
 @hidden_from_dynamo
 def _at_autograd(tensor: Tensor, name: str) -> None:
     _refuse_derivative(tensor, name)
-    with below_autograd():
-        torch.ops.hmops_private.check_frozen(tensor, name)
+    if not is_dtensor(tensor):  # which lies below every transform, and has no rule for this op
+        with below_autograd():
+            torch.ops.hmops_private.check_frozen(tensor, name)
 
 
 def _at_vmap(info: Any, in_dims: Any, tensor: Tensor, name: str) -> tuple[None, None]:

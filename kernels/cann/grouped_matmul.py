@@ -5,10 +5,13 @@ and A3 the accumulating op drops group_list_type.
 """
 
 import math
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from hmops.kernels.cann.decoding import decoded_slabs
 from hmops.kernels.cann.kernel import VendorKernel
 from hmops.kernels.cann.limits import HALVES, at_most, one_of
 from hmops.kernels.cann.operands import dense
@@ -21,6 +24,7 @@ _MATMUL = VendorOp("npu_grouped_matmul")
 _ADD = VendorOp("npu_grouped_matmul_add_")
 _MAX_GROUPS = 1024
 _MAX_INNER_AXIS = 65535
+_ROWS_WORTH_DECODING = 512  # of an average group; an estimate, from the bytes moved and the vector cores' rate
 
 
 def _row_major(matrix: Tensor) -> Tensor:
@@ -47,6 +51,38 @@ def _matmul(x: Tensor, weight: Tensor, bias: Tensor | None, group_list: Tensor, 
     elif covered < rows:
         y[covered:].zero_()
     return y
+
+
+def _packed(
+    x: Tensor,
+    codes: Tensor,
+    scales: Tensor,
+    code_format: str,
+    block: Sequence[int],
+    bias: Tensor | None,
+    group_list: Tensor,
+    group_list_type: int,
+    out: Any,
+) -> None:
+    x = dense(x)
+    for columns, slab in decoded_slabs(codes, scales, code_format, block, x.dtype, axis=1):
+        own_bias = None if bias is None else bias[:, columns]
+        out.y[:, columns] = _matmul(x, slab.mT, own_bias, group_list, group_list_type)
+
+
+def _packed_transposed(
+    x: Tensor,
+    codes: Tensor,
+    scales: Tensor,
+    code_format: str,
+    block: Sequence[int],
+    group_list: Tensor,
+    group_list_type: int,
+    out: Any,
+) -> None:
+    x = dense(x)
+    for columns, slab in decoded_slabs(codes, scales, code_format, block, x.dtype, axis=2):
+        out.y[:, columns] = _matmul(x, slab, None, group_list, group_list_type)
 
 
 def _outer(x: Tensor, weight: Tensor, group_list: Tensor, group_list_type: int) -> Tensor:
@@ -82,6 +118,18 @@ def _matmul_defers(x: Spec, group_list: Spec) -> str | None:
     return None if is_on_host or x.shape[1] > 128 else "it would pass over the whole output of a short product again"
 
 
+def _packed_declines(x: Spec, group_list: Spec) -> str | None:
+    return (
+        _MATMUL.missing() or at_most("G", group_list.shape[0], _MAX_GROUPS) or at_most("K", x.shape[1], _MAX_INNER_AXIS)
+    )
+
+
+def _packed_defers(x: Spec, group_list: Spec) -> str | None:
+    """Triton's kernel decodes a weight for each tile of rows, but on the chip, and none of an empty group."""
+    is_worth_it = x.shape[0] >= _ROWS_WORTH_DECODING * group_list.shape[0]
+    return None if is_worth_it else "it would decode every weight through memory, for a few rows each"
+
+
 def _outer_declines(x: Spec, weight: Spec, group_list: Spec) -> str | None:
     return _MATMUL.missing() or _size_limits(group_list, weight, "M", x.shape[0])
 
@@ -92,6 +140,8 @@ def _accumulate_declines(x: Spec, weight: Spec, group_list: Spec) -> str | None:
 
 KERNELS = {
     "grouped_matmul": VendorKernel(_matmul, _matmul_declines, defers=_matmul_defers),
+    "grouped_matmul_packed": VendorKernel(_packed, _packed_declines, defers=_packed_defers),
+    "grouped_matmul_packed_transposed": VendorKernel(_packed_transposed, _packed_declines, defers=_packed_defers),
     "grouped_matmul_outer": VendorKernel(_outer, _outer_declines),
     "grouped_matmul_accumulate_": VendorKernel(_accumulate, _accumulate_declines),
 }

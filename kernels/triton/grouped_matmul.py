@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from hmops.kernels.interface import Kernel
+from hmops.kernels.triton import packed
 from hmops.kernels.triton.operands import dense_wide, distinct, list_on, over_samples
 from hmops.kernels.triton.products import by_groups, by_rows
 
@@ -43,4 +44,5 @@ KERNELS = {
     "grouped_matmul": over_samples(grouped_matmul, "x", 2),
     "grouped_matmul_outer": over_samples(grouped_matmul_outer, "x", 2),
     "grouped_matmul_accumulate_": Kernel(grouped_matmul_accumulate_),
+    **packed.KERNELS,
 }

@@ -75,7 +75,7 @@ def _cut(depth: int, parts: int, tiles: dict[str, int]) -> tuple[int, int]:
     return tile_count(depth, part_depth), part_depth
 
 
-def _grid(chip: Chip, tiles: int, samples: int) -> tuple[int, int]:
+def matrix_grid(chip: Chip, tiles: int, samples: int) -> tuple[int, int]:
     programs = min(chip.matrix_programs, tiles)
     return programs, min(samples, tile_count(chip.matrix_programs, programs))
 
@@ -95,7 +95,7 @@ def by_rows(
     sums = y if parts == 1 else y.new_empty((samples, parts, tokens, columns), dtype=torch.float32)
     ragged = (groups - 1) * tiles["ROWS"]  # each group may end inside a tile
     launch(
-        device.grouped_rows, _grid(chip, parts * _count(tiles, tokens + ragged, columns), samples), y=sums,
+        device.grouped_rows, matrix_grid(chip, parts * _count(tiles, tokens + ragged, columns), samples), y=sums,
         **_operand("a", a, a.shape[1]), **_operand("b", b, b_terms), bias=bias,
         bias_sample_stride=0 if bias is None else step(bias, 0), group_list=group_list, samples=samples, groups=groups,
         tokens=tokens, columns=columns, depth=depth, parts=parts, part_depth=part_depth, SIZES=sizes, **tiles,
@@ -134,7 +134,7 @@ def _outer(y: Tensor, a: Tensor, b: Tensor, tiles: dict[str, int], **arguments: 
     if tiles["ROWS"] <= 64:
         tiles = tiles | {"DEPTH": min(tiles["DEPTH"], chip_for(y).low_depth)}
     launch(
-        device.grouped_outer, _grid(chip_for(y), groups * _count(tiles, rows, columns), samples), y=y,
+        device.grouped_outer, matrix_grid(chip_for(y), groups * _count(tiles, rows, columns), samples), y=y,
         y_plane_stride=y.stride(1), y_stride=y.stride(2), **_operand("a", a, a.shape[1]),
         **_operand("b", b, b.shape[1]), samples=samples, groups=groups, rows=rows, columns=columns, tokens=a.shape[3],
         **arguments, **tiles,

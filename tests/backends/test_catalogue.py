@@ -17,7 +17,11 @@ SEVERAL_GRADIENTS = [record for record in (*RECORDS, *VENDOR_SIZED) if record.di
 
 def sliced(tensor):
     """Every other element of a larger buffer, with the axes reversed in memory. The gaps hold NaN or huge integers."""
-    gap = torch.nan if tensor.is_floating_point() else 2**30 if tensor.dtype != torch.bool else True
+    gap = (
+        torch.nan
+        if tensor.is_floating_point()
+        else tensor.dtype == torch.bool or min(2**30, torch.iinfo(tensor.dtype).max)
+    )
     buffer = torch.full(
         [2 * size + 1 for size in reversed(tensor.shape)], gap, dtype=tensor.dtype, device=tensor.device
     )

@@ -9,6 +9,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 import hmops
 from hmops.core.autodiff.reference import run_reference
 from hmops.reference.grouped_matmul import group_ends
+from hmops.reference.packed import decode
 
 
 def _membership(group_list, group_list_type, count, dtype):
@@ -24,6 +25,14 @@ def _grouped_matmul(x, weight, bias, group_list, group_list_type):
 
 def _grouped_matmul_outer(x, weight, group_list, group_list_type):
     return torch.einsum("kg,mk,kn->gmn", _membership(group_list, group_list_type, len(weight), x.dtype), x, weight)
+
+
+def _grouped_matmul_packed(x, codes, scales, code_format, block, *others):
+    return _grouped_matmul(x, decode(codes, scales, code_format, block, x.dtype).mT, *others)
+
+
+def _grouped_matmul_packed_transposed(x, codes, scales, code_format, block, *groups):
+    return _grouped_matmul(x, decode(codes, scales, code_format, block, x.dtype), None, *groups)
 
 
 def _plain_call(op, *args):

@@ -2,9 +2,11 @@
 
 from dataclasses import replace
 
+import torch
 from torch import Tensor
 
 import hmops
+from hmops.reference.packed import FP4_BLOCK
 from hmops.testing._records import Draw, Record
 
 
@@ -20,6 +22,39 @@ def experts(name: str, groups: int, depth: int, columns: int, bias: bool = False
         return (hmops.grouped_matmul(x, weight, others[0] if bias else None, others[-1]),)
 
     return Record(name, call, operands, 2 + bias, follows_autocast=True)
+
+
+def packed_bits(draw: Draw, shape: tuple[int, int, int], block: tuple[int, int], e8m0: bool) -> tuple[Tensor, Tensor]:
+    """The codes and scales of a [G, N, K] weight, in FP4 if the block is that format's. No check casts integers."""
+    groups, outputs, inputs = shape
+    if block == FP4_BLOCK:
+        codes = draw.integers(256, groups, outputs, inputs // 2)
+    else:  # from 0 to 7.5, of either sign
+        codes = draw.integers(0x50, *shape) + 0x80 * draw.integers(2, *shape)
+    blocks = groups, -(-outputs // block[0]), -(-inputs // block[1])
+    exponents = 121 + draw.integers(3, *blocks)
+    return codes.byte(), exponents.byte() if e8m0 else (exponents * 2**23 + draw.integers(2**23, *blocks)).int()
+
+
+def packed_experts(
+    name: str, groups: int, depth: int, columns: int, block: tuple[int, int], bias: bool = False, e8m0: bool = True
+) -> Record:
+    def operands(draw: Draw, tokens: int) -> tuple[Tensor, ...]:
+        bits = packed_bits(draw, (groups, columns, depth), block, e8m0)
+        shifts = [draw(groups, columns, wide=True)] if bias else []
+        return draw(tokens, depth), *shifts, *bits, draw.ends(groups, tokens)
+
+    def call(x: Tensor, *others: Tensor) -> tuple[Tensor]:
+        codes, scales, ends = others[-3:]
+        codes = codes if block == FP4_BLOCK else codes.view(torch.float8_e4m3fn)
+        weight = hmops.PackedWeight(codes, scales.view(torch.float8_e8m0fnu if e8m0 else torch.float32), block)
+        return (hmops.grouped_matmul(x, weight, others[0] if bias else None, ends),)
+
+    return Record(name, call, operands, 1 + bias, follows_autocast=True)
+
+
+def _transposed_fp4(x: Tensor, codes: Tensor, scales: Tensor, ends: Tensor) -> tuple[Tensor]:
+    return (hmops.primitives.grouped_matmul_packed_transposed(x, codes, scales, "e2m1", FP4_BLOCK, ends, 0),)
 
 
 def with_int32_sizes(record: Record) -> Record:
@@ -54,6 +89,13 @@ ODD = (
         2,
         follows_autocast=True,
     ),
+    packed_experts("grouped_matmul-fp8", 4, 40, 5, (2, 32), bias=True, e8m0=False),
+    Record(
+        "grouped_matmul-fp4-transposed",
+        _transposed_fp4,
+        lambda draw, tokens: (draw(tokens, 5), *packed_bits(draw, (4, 5, 96), FP4_BLOCK, True), draw.ends(4, tokens)),
+        1,
+    ),
 )
 VENDOR = (
     experts("grouped_matmul-transposed", 4, 256, 128, transposed=True),
@@ -64,4 +106,8 @@ MODEL = (
     experts("grouped_matmul-4096x2048-transposed", 32, 4096, 2048, transposed=True),
     with_int32_sizes(experts("grouped_matmul-4096x2048-bias", 32, 4096, 2048, bias=True)),
     into_main_grad("grouped_matmul-4096x2048-main_grad", 32, 2048, 4096),
+    packed_experts("grouped_matmul-7168x4096-fp8", 32, 7168, 4096, (128, 128), e8m0=False),
+    packed_experts("grouped_matmul-4096x4096-fp8-32x32", 32, 4096, 4096, (32, 32)),
+    packed_experts("grouped_matmul-4096x4160-fp8-32x128", 32, 4096, 4160, (32, 128), e8m0=False),
+    packed_experts("grouped_matmul-4096x4096-fp4", 32, 4096, 4096, FP4_BLOCK),
 )

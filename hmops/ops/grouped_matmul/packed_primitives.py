@@ -169,7 +169,7 @@ transposed_op = define_op(
     _transposed_shapes,
     jvp=_transposed_jvp,
     differentiable=("x",),
-    axes={"x": "m n", "codes scales": "g _ _", "y": "m k"},
+    axes={"x": "m n", "codes": "g n bytes", "scales": "g _ _", "y": "m k"},
     stages=groups.ENDS_STAGE + "Matmul x codes* scales* ends -> y",
     **_SHARED_FACTS,
 )

@@ -71,6 +71,18 @@ def product(
     return total
 
 
+@triton.jit
+def zero_uncovered_rows(y, group_list, samples, groups, tokens, columns, SIZES: tl.constexpr, COLUMNS: tl.constexpr):
+    """A walk of its own: inside that of the products, ascendnpu-ir 1.2.0 reads freed memory and often crashes."""
+    across, zeros = tl.cdiv(columns, COLUMNS), tl.zeros((16, COLUMNS), y.dtype.element_ty)
+    for sample in range(tl.program_id(1), samples, tl.num_programs(1)):
+        own_y, start = y + offset(sample, tokens) * columns, tl.cast(0, tl.int64)
+        for group in range(groups):
+            start = segment_end(group_list, offset(sample, groups) + group, start, tokens, SIZES)
+        for tile in range(tl.program_id(0), tl.cdiv(tokens - start, 16) * across, tl.num_programs(0)):
+            store_tile(own_y, columns, start + tile // across * 16, tokens, tile % across * COLUMNS, columns, zeros)
+
+
 @kernel
 def grouped_rows(
     y, a, a_sample_stride, a_plane_stride, a_stride, b, b_sample_stride, b_plane_stride, b_stride,
@@ -104,15 +116,8 @@ def grouped_rows(
                     total += load_vector(own_bias, column, columns, COLUMNS)[None, :]
                 store_tile(own_y + part * tokens * columns, columns, row, end, column, columns, total)
             start, dealt = end, dealt + tiles
-    # A walk of its own: with both loops in one, ascendnpu-ir 1.2.0 reads freed memory and often crashes.
     if group_list is not None:
-        zeros = tl.zeros((16, COLUMNS), y.dtype.element_ty)
-        for sample in range(tl.program_id(1), samples, tl.num_programs(1)):
-            own_y, start = y + offset(sample, tokens) * columns, tl.cast(0, tl.int64)
-            for group in range(groups):
-                start = segment_end(group_list, offset(sample, groups) + group, start, tokens, SIZES)
-            for tile in range(tl.program_id(0), tl.cdiv(tokens - start, 16) * across, tl.num_programs(0)):
-                store_tile(own_y, columns, start + tile // across * 16, tokens, tile % across * COLUMNS, columns, zeros)
+        zero_uncovered_rows(y, group_list, samples, groups, tokens, columns, SIZES, COLUMNS)
 
 
 @kernel
@@ -160,7 +165,7 @@ def grouped_outer(
                     total += load_wide(target, y_stride, row, rows, column, columns, ROWS, COLUMNS)
                 store_tile(target, y_stride, row, rows, column, columns, total)
             start = end
-    # A walk of its own, as in `grouped_rows`.
+    # A walk of its own, as `zero_uncovered_rows` is.
     if group_list is not None and not ACCUMULATE:
         zeros = tl.zeros((ROWS, COLUMNS), y.dtype.element_ty)
         for sample in range(tl.program_id(1), samples, tl.num_programs(1)):

@@ -16,7 +16,15 @@ import torch
 
 from hmops.kernels.cpu import extension
 
-DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.int32, torch.int64, torch.bool)  # as in DType
+DTYPES = (
+    torch.float32,
+    torch.bfloat16,
+    torch.float16,
+    torch.int32,
+    torch.int64,
+    torch.bool,
+    torch.uint8,
+)  # as in DType
 MAX_DIMS = 5
 
 

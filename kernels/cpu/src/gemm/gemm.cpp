@@ -56,7 +56,7 @@ std::vector<Task> share_out(const std::vector<Task>& tasks, int workers, Stretch
 
 void multiply(std::vector<Product> products) {
   for (Product& p : products) {
-    if (p.c.column_step != 1 && p.c.row_step == 1 && !p.bias) {
+    if (p.c.column_step != 1 && p.c.row_step == 1 && !p.bias && !p.coded_b) {
       p = {p.b.transposed(), p.a.transposed(), p.c.transposed(), {}, p.accumulates};
     }
   }

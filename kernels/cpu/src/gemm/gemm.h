@@ -1,6 +1,7 @@
 // Matrix products of any strides and floating-point dtypes, summed in float32 and rounded once.
 #pragma once
 
+#include "gemm/coded.h"
 #include "gemm/matrix.h"
 
 namespace hmops {
@@ -10,6 +11,7 @@ struct Product {
   Matrix a, b, c;
   Matrix bias = {};          // one row, or none
   bool accumulates = false;  // needs no bias
+  CodedMatrix coded_b = {};  // in the place of b, for a product with some depth
 };
 
 // Runs the products on every thread. Their bits do not depend on the number of threads.

@@ -1,6 +1,8 @@
 // Grouped matmul: one product for each group, all shared out together.
 //
 // The operands may all have one more leading axis, of vmap's samples. Small ones then still fill the threads.
+#include <deque>
+
 #include "gemm/gemm.h"
 #include "groups.h"
 
@@ -20,18 +22,19 @@ class Products {
 
   // Group type 0.
   void add_rows(const Tensor& group_list, const Tensor& x, const Tensor& weight, const Tensor& bias, const Tensor& y) {
-    const Matrix a = matrix_of(x, 0, 1), c = matrix_of(y, 0, 1);
-    Range rows{0, 0};
-    for (Index group = 0; group < weight.size[0]; ++group) {
-      rows = next_range(rows.end, group_list.integer(group), are_sizes_, a.rows);
-      if (rows.begin == rows.end) continue;
-      const Matrix b = matrix_of(weight, 1, 2, weight.offset(group));
-      const Matrix shift = bias ? matrix_of(bias, 0, 1).row_range(group, group + 1) : Matrix{};
-      products_.push_back({a.row_range(rows.begin, rows.end), b, c.row_range(rows.begin, rows.end), shift});
-    }
-    // A product with no depth zeroes the rows past the last group, and reads nothing.
-    const Matrix no_depth = matrix_of(weight, 1, 2).row_range(0, 0);
-    products_.push_back({a.block(rows.end, 0, a.rows, 0), no_depth, c.row_range(rows.end, c.rows)});
+    add_groups(group_list, x, bias, y,
+               [&](Index group, Product& product) { product.b = matrix_of(weight, 1, 2, weight.offset(group)); });
+  }
+
+  // The same with a packed weight. It is stored as [G, N, K], so a sum over K multiplies by its transpose.
+  void add_coded_rows(const Tensor& group_list, const Tensor& x, const Tensor& codes, const Tensor& scales,
+                      const Tensor& bias, const Tensor& y, CodedWeight weight, bool sums_over_k) {
+    add_groups(group_list, x, bias, y, [&](Index group, Product& product) {
+      weight.codes = matrix_of(codes, 1, 2, codes.offset(group));
+      weight.scales = matrix_of(scales, 1, 2, scales.offset(group));
+      const Range rows{0, codes.size[1]}, columns{0, codes.size[2] * weight.codes_per_byte()};
+      product.coded_b = {&coded_weights_.emplace_back(weight), sums_over_k, rows, columns};
+    });
   }
 
   // Group type 2.
@@ -49,7 +52,23 @@ class Products {
   void run() { multiply(std::move(products_)); }
 
  private:
+  // set_b(group, product) gives a group's product its weight. One with no depth needs none, and reads nothing.
+  template <class SetB>
+  void add_groups(const Tensor& group_list, const Tensor& x, const Tensor& bias, const Tensor& y, const SetB& set_b) {
+    const Matrix a = matrix_of(x, 0, 1), c = matrix_of(y, 0, 1), no_depth{nullptr, a.dtype, 0, c.columns, 0, 0};
+    Range rows{0, 0};
+    for (Index group = 0; group < group_list.size[0]; ++group) {
+      rows = next_range(rows.end, group_list.integer(group), are_sizes_, a.rows);
+      if (rows.begin == rows.end) continue;
+      const Matrix shift = bias ? matrix_of(bias, 0, 1).row_range(group, group + 1) : Matrix{};
+      products_.push_back({a.row_range(rows.begin, rows.end), no_depth, c.row_range(rows.begin, rows.end), shift});
+      if (a.columns > 0) set_b(group, products_.back());
+    }
+    products_.push_back({a.block(rows.end, 0, a.rows, 0), no_depth, c.row_range(rows.end, c.rows)});  // zeros
+  }
+
   bool are_sizes_;
+  std::deque<CodedWeight> coded_weights_;
   std::vector<Product> products_;
 };
 
@@ -60,6 +79,17 @@ void grouped_matmul(const Tensor& x, const Tensor& weight, const Tensor& bias, c
   products.run();
 }
 HMOPS_EXPORT(grouped_matmul);
+
+void grouped_matmul_packed(const Tensor& x, const Tensor& codes, const Tensor& scales, bool is_fp4, Index block_rows,
+                           Index block_columns, bool sums_over_k, const Tensor& bias, const Tensor& group_list,
+                           bool are_sizes, const Output& y) {
+  const CodedWeight weight{is_fp4 ? CodeFormat::E2M1 : CodeFormat::E4M3, {}, {}, block_rows, block_columns};
+  Products products(are_sizes);
+  for_samples([&](const auto&... sample) { products.add_coded_rows(sample..., weight, sums_over_k); }, group_list, x,
+              codes, scales, bias, y);
+  products.run();
+}
+HMOPS_EXPORT(grouped_matmul_packed);
 
 void grouped_matmul_outer(const Tensor& x, const Tensor& weight, const Tensor& group_list, bool are_sizes,
                           const Output& y) {

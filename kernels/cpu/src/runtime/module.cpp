@@ -35,7 +35,8 @@ T checked(T value) {
   return value;
 }
 
-constexpr const char* kDTypeNames[] = {"float32", "bfloat16", "float16", "int32", "int64", "bool"};  // as in DType
+// In the order of DType.
+constexpr const char* kDTypeNames[] = {"float32", "bfloat16", "float16", "int32", "int64", "bool", "uint8"};
 
 struct {
   PyObject *dtypes[std::size(kDTypeNames)], *get_num_threads;

@@ -18,10 +18,10 @@ constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
 // Reaches Python as ValueError. Any other exception becomes RuntimeError, or MemoryError.
 using ValueError = std::invalid_argument;
 
-enum class DType { Float32, BFloat16, Float16, Int32, Int64, Bool };
+enum class DType { Float32, BFloat16, Float16, Int32, Int64, Bool, UInt8 };
 
 constexpr Index item_size(DType dtype) {
-  constexpr Index sizes[] = {4, 2, 2, 4, 8, 1};
+  constexpr Index sizes[] = {4, 2, 2, 4, 8, 1, 1};
   return sizes[static_cast<int>(dtype)];
 }
 

@@ -1,0 +1,105 @@
+"""Grouped matmul with a packed weight, and its transpose."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hmops.kernels.triton.chips import Chip, floor_power, square_side, tile_count
+from hmops.kernels.triton.device import packed as device
+from hmops.kernels.triton.launch import chip_for, launch
+from hmops.kernels.triton.operands import dense_wide, distinct, list_on, over_samples, samples_of, step
+from hmops.kernels.triton.products import matrix_grid
+
+_SHORTEST_BLOCK = 32  # along K. Ascend would pad shorter ones.
+_DEPTH = 64  # two of those, for it pads a single column of scales too
+
+
+def _tiles(chip: Chip, dtype: torch.dtype, is_fp4: bool, has_bias: bool) -> dict[str, int]:
+    """A weight is decoded once for each tile of rows, so the rows get the longer side."""
+    area = chip.wide_area if dtype == torch.float32 else chip.accumulator_bytes // 4
+    decoded = chip.vector_elements(48 if is_fp4 or has_bias or dtype == torch.float32 else 24)
+    rows, columns = area // square_side(area), min(square_side(area), decoded // _DEPTH)
+    if has_bias:  # the result then passes through the vector memory too
+        rows = min(rows, decoded // columns)
+    return {"ROWS": rows, "COLUMNS": columns, "DEPTH": min(_DEPTH, chip.depth(dtype))}
+
+
+def _stored(name: str, bits: Tensor) -> dict[str, Any]:
+    """[samples, groups, rows, columns]. It is copied if a row is not contiguous."""
+    if bits.stride(3) != 1 and bits.shape[3] > 1:
+        bits = distinct(bits).contiguous()
+    return {
+        name: bits.view(torch.int8) if bits.dtype == torch.uint8 else bits,
+        f"{name}_sample_stride": step(bits, 0),
+        f"{name}_group_stride": step(bits, 1),
+        f"{name}_stride": bits.stride(2),
+    }
+
+
+def _multiply(
+    y: Tensor,
+    x: Tensor,
+    codes: Tensor,
+    scales: Tensor,
+    code_format: str,
+    block: Sequence[int],
+    bias: Tensor | None,
+    group_list: Tensor,
+    group_list_type: int,
+    sums_over_k: bool,
+) -> None:
+    chip, (samples, tokens, columns), groups, depth = chip_for(y), y.shape, codes.shape[1], x.shape[2]
+    is_fp4 = code_format == "e2m1"
+    tiles = _tiles(chip, x.dtype, is_fp4, bias is not None)
+    row_tiles = tile_count(tokens, tiles["ROWS"]) + groups - 1  # each group may end inside a tile
+    bias = None if bias is None else dense_wide(distinct(bias))
+    launch(
+        device.packed_rows, matrix_grid(chip, row_tiles * tile_count(columns, tiles["COLUMNS"]), samples), y,
+        *samples_of(x), **_stored("codes", codes), **_stored("scales", scales), bias=bias,
+        bias_sample_stride=0 if bias is None else step(bias, 0), group_list=list_on(x.device, group_list),
+        samples=samples, groups=groups, tokens=tokens, columns=columns, depth=depth, SIZES=group_list_type == 1,
+        SUMS_OVER_K=sums_over_k, FP4=is_fp4, BLOCK_N=block[0], BLOCK_K=block[1], **tiles,
+    )  # fmt: skip
+
+
+def grouped_matmul_packed(
+    x: Tensor,
+    codes: Tensor,
+    scales: Tensor,
+    code_format: str,
+    block: Sequence[int],
+    bias: Tensor | None,
+    group_list: Tensor,
+    group_list_type: int,
+    out: Any,
+) -> None:
+    _multiply(out.y, x, codes, scales, code_format, block, bias, group_list, group_list_type, sums_over_k=True)
+
+
+def grouped_matmul_packed_transposed(
+    x: Tensor,
+    codes: Tensor,
+    scales: Tensor,
+    code_format: str,
+    block: Sequence[int],
+    group_list: Tensor,
+    group_list_type: int,
+    out: Any,
+) -> None:
+    _multiply(out.y, x, codes, scales, code_format, block, None, group_list, group_list_type, sums_over_k=False)
+
+
+def _declines(block: Sequence[int]) -> str | None:
+    """Blocks of other sizes would straddle the tiles."""
+    if all(size == floor_power(size) for size in block) and block[1] >= _SHORTEST_BLOCK:
+        return None
+    return f"needs a block of powers of two, at least {_SHORTEST_BLOCK} along K, not {tuple(block)}"
+
+
+# A weight beside 16-bit activations is rounded to their dtype.
+KERNELS = {
+    run.__name__: over_samples(run, "x", 2, _declines)._replace(rounds_inside=True)
+    for run in (grouped_matmul_packed, grouped_matmul_packed_transposed)
+}
