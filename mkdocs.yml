@@ -15,7 +15,7 @@ plugins:
   - mkdocstrings:
       handlers:
         python:
-          paths: [.]
+          paths: [., kernels] # the second has Spec, and is no package
           options:
             show_root_toc_entry: false
             show_source: false
