@@ -245,12 +245,12 @@ def test_patched_deepseek_under_fsdp(on_two_ranks):
     on_two_ranks(_patched_deepseek)
 
 
-def example_losses(ranks):
+def example_losses(ranks, example=EXAMPLE, steps=10):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     launcher = [sys.executable, "-m", "torch.distributed.run", "--master-addr=127.0.0.1", f"--master-port={port}"]
     environment = os.environ | LOOPBACK | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
-    command = [*launcher, f"--nproc-per-node={ranks}", EXAMPLE, "--steps=10"]
+    command = [*launcher, f"--nproc-per-node={ranks}", example, f"--steps={steps}"]
     result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300, check=False)
     assert result.returncode == 0, result.stderr
     return [float(loss) for loss in re.findall(r"loss (\S+)", result.stdout)]

@@ -12,27 +12,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hmops.integrations.transformers.values import can_read, largest, may_hold, refuse, surely_holds, to_device
+from hmops.nn._document_span import DocumentSpan
+from hmops.ops.token_rows import count_up_to, rows_at, running_count
 
 Movable = TypeVar("Movable", "Padding", "Documents")
-
-
-def running_count(values: Tensor) -> Tensor:
-    return values.int().cumsum(-1, dtype=torch.int32)
-
-
-def count_up_to(count: int, device: torch.device) -> Tensor:
-    return torch.arange(count, dtype=torch.int32, device=device)
-
-
-def row_numbers(values: Tensor, places: Tensor) -> Tensor:
-    """Where values[b, places[b, i]], or the nearest that exists, lies once the first two axes are merged."""
-    batch, length = values.shape[:2]
-    return (places.clamp(0, length - 1) + length * count_up_to(batch, values.device).unsqueeze(-1)).flatten()
-
-
-def rows_at(values: Tensor, places: Tensor) -> Tensor:
-    """values[b, places[b, i]], or the nearest that exists."""
-    return values.flatten(0, 1).index_select(0, row_numbers(values, places)).unflatten(0, places.shape)
 
 
 def text_positions(position_ids: Tensor | None) -> Tensor | None:
@@ -104,7 +87,11 @@ class Documents:
         is_packed: True if some row is known to hold several.
         may_have_holes, has_holes: The same for padding within a document, in a call that continues no cache.
         is_refused: On an NPU, whether a check has failed: see `refuse`.
+        span, first_column: Under context parallelism, the columns that this rank's queries are: see `SpanDocuments`.
     """
+
+    span: DocumentSpan | None = None
+    first_column = 0
 
     def __init__(
         self, tokens: Tensor, past: int, mask: Tensor | None, position_ids: Tensor | None, offsets: Tensor | None
@@ -185,6 +172,19 @@ class Documents:
     def lengths(self) -> tuple[Tensor, Tensor]:
         """The queries' ends and the keys', as the ops take them. A cache holds one document for each row."""
         return (self.queries.total, self.keys.total) if self.past else (self.ends, self.ends)
+
+    @property
+    def whole(self) -> "Documents":
+        """Those of the batch as it was given."""
+        return self
+
+    def all_keys(self, keys: Tensor, dtype: torch.dtype) -> Tensor:
+        """The whole batch's, from those of this rank's tokens, in column order. They cross ranks in `dtype`."""
+        return keys
+
+    def of_queries(self, values: Tensor) -> Tensor:
+        """This rank's part of the whole batch's `values` [B, S], both in front order."""
+        return values
 
     @property
     def packed_rows(self) -> Tensor:

@@ -43,11 +43,13 @@ class IndexerLoss:
         """Under these weights, a row's mean is that of its documents' means, each counting by its labels."""
         if self.targets is None or not documents.may_be_packed:
             return None
-        padding = documents.queries
+        whole = documents.whole
+        padding = whole.queries
         targets = self.targets.to(padding.real.device).float().view_as(padding.real)
-        density = documents.sum_by_document(targets) / documents.sum_by_document(padding.real.float()).clamp(min=1)
+        density = whole.sum_by_document(targets) / whole.sum_by_document(padding.real.float()).clamp(min=1)
         row_targets = targets.sum(-1, keepdim=True)
-        return padding.to_front((density * padding.total / row_targets.clamp(min=1)).where(row_targets > 0, 1))
+        weights = (density * padding.total / row_targets.clamp(min=1)).where(row_targets > 0, 1)
+        return documents.of_queries(padding.to_front(weights))
 
     def mean(self) -> Tensor:
         return self.row_sums.sum() / self.row_tokens.sum().clamp(min=1)

@@ -5,8 +5,10 @@ from typing import Any, Literal, NoReturn, TypeVar
 
 import transformers
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
 from transformers import PreTrainedModel
 
+from hmops.distributed.cut import check_mesh
 from hmops.integrations.transformers.parts.base import Part, part_of, set_part, stock_class
 from hmops.integrations.transformers.parts.decoders import Decoder, SparseDecoder, attending_layers
 from hmops.integrations.transformers.parts.heads import Head
@@ -23,6 +25,7 @@ def patch(
     indexer_loss: Literal["dense", "sparse"] | None = None,
     indexer_loss_weight: float = 1.0,
     strict: bool = False,
+    context_parallel: DeviceMesh | None = None,
 ) -> AnyModel:
     """Move a model's routers, experts, hyper-connections and sparse attention onto hmops, in place.
 
@@ -35,6 +38,8 @@ def patch(
             "dense" is the warm-up, in which attention sees every entry, and "sparse" the stage after it.
         indexer_loss_weight: What the divergence is multiplied by where it joins the loss.
         strict: Raise if a module is left stock, and later in any call that would run the stock sparse attention.
+        context_parallel: A 1-D mesh. Its ranks all pass the same batch, and each runs one span of every row. The losses
+            are then the whole batch's, and the logits and hidden states the span's.
 
     Returns:
         The same model.
@@ -48,6 +53,8 @@ def patch(
     if not isinstance(strict, bool):
         raise TypeError(f"patch: strict is a {type(strict).__name__}, expected a bool")
     weight = as_number("patch: indexer_loss_weight", indexer_loss_weight, 0)
+    if context_parallel is not None:
+        check_mesh("patch: context_parallel", context_parallel)
     _check_model("patch", model)
     survey = Survey(model)
     passed = {module: part for module, part in survey.verdicts.items() if not isinstance(part, str)}
@@ -57,14 +64,15 @@ def patch(
         _refuse(f"strict=True, but some modules would stay stock:\n{_table(survey)}\n")
     parts = passed | survey.fallbacks
     learners = _learners(survey, parts) if indexer_loss else []
-    heads = [module for module in survey.names if _is_around(module, learners)]
+    cut = [] if context_parallel is None else _decoders_to_cut(survey, parts)
+    heads = [module for module in survey.names if _is_around(module, learners + cut)]
 
     for module in survey.names:
         if module in survey.verdicts or isinstance(module, Head):
             _set_part(module, parts.get(module))
     for decoder in _sparse_decoders(passed):
         decoder.indexer_training = (indexer_loss, weight) if decoder in learners else None
-        decoder.is_strict = strict
+        decoder.is_strict, decoder.context_parallel = strict, context_parallel
     for head in heads:
         set_part(head, Head)
         if "forward" in vars(head):
@@ -102,7 +110,7 @@ def patch_report(model: nn.Module) -> str:
 
 def _set_part(module: nn.Module, part: type[Part] | None) -> None:
     """And forget the options of an earlier `patch`."""
-    for option in ("indexer_training", "is_strict"):
+    for option in ("indexer_training", "is_strict", "context_parallel"):
         vars(module).pop(option, None)
     set_part(module, part)
 
@@ -133,6 +141,16 @@ def _learners(survey: Survey, parts: Assignment) -> list[nn.Module]:
         if not any(is_a(parts.get(module), Layer) for module in layer.modules()):
             _refuse(f"indexer_loss cannot leave {survey.names[layer]}, which is not patched")
     return learners
+
+
+def _decoders_to_cut(survey: Survey, parts: Assignment) -> list[nn.Module]:
+    decoders = _sparse_decoders(parts)
+    if not decoders:
+        _refuse(f"context_parallel is given, but the model has no sparse attention that passed:\n{_table(survey)}\n")
+    for module, part in parts.items():
+        if not part.can_be_cut or (is_a(part, Decoder) and module not in decoders):
+            _refuse(f"context_parallel cannot cut {survey.names[module]}, a {stock_class(module).__name__}")
+    return decoders
 
 
 def _is_around(module: nn.Module, decoders: list[nn.Module]) -> bool:

@@ -8,6 +8,7 @@ from torch.distributed.fsdp import FSDPModule
 from transformers import PreTrainedModel
 
 from hmops.core.checks import FLOATS, is_dtensor
+from hmops.integrations.transformers.model_parallel import can_redirect
 from hmops.integrations.transformers.models import part_for_class
 from hmops.integrations.transformers.packed_experts import is_packed
 from hmops.integrations.transformers.parts.attention import InContext, SparseAttention
@@ -129,12 +130,13 @@ class Survey:
         """What rules the part out without a trial."""
         if part_of(module) is part:
             return None
-        if "forward" in vars(module) and part_of(module) is None and not is_dispatched(module):
+        is_split = can_redirect(module)
+        if "forward" in vars(module) and part_of(module) is None and not (is_split or is_dispatched(module)):
             return f"has a forward of its own, which would hide its class's{_origin_of_forward(module)}"
         if not part.fits(module):
             return f"holds {sorted(contents(module))}, which matches no part that hmops knows"
         for key, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
-            if not (_is_plain(tensor) or (is_dtensor(tensor) and self._is_under_fsdp(module))):
+            if not (_is_plain(tensor) or (is_dtensor(tensor) and (is_split or self._is_under_fsdp(module)))):
                 return f".{key} is a {type(tensor).__name__}, expected a plain tensor, not quantised or sharded"
             if isinstance(tensor, nn.Parameter) and tensor.dtype not in FLOATS:
                 return f".{key} has dtype {tensor.dtype}, expected a float of 16 bits or more, not quantised"

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from hmops.integrations.transformers.indexer_loss import IndexerLoss
+from hmops.integrations.transformers.parts.decoders import context_mesh
 
 
 def with_indexer_loss(forward: Callable[..., Any], is_on: Callable[[Any], bool]) -> Callable[..., Any]:
@@ -21,6 +22,8 @@ def with_indexer_loss(forward: Callable[..., Any], is_on: Callable[[Any], bool])
     def wrapper(model: Any, *args: Any, **kwargs: Any) -> Any:
         if not kwargs.get("fused_lm_head") or "hmops_loss" in kwargs or not is_on(model):
             return forward(model, *args, **kwargs)
+        if context_mesh(model) is not None:
+            raise ValueError("context_parallel cannot serve TRL's own head, which expects the whole rows on each rank")
         loss = IndexerLoss(kwargs, by_labels=True)
         outputs = forward(model, *args, hmops_loss=loss, **kwargs)
         if loss.row_sums is not None:

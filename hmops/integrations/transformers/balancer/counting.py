@@ -6,9 +6,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 from transformers import PreTrainedModel
 
 from hmops.core.torch_glue.torch_internals import current_backward, under_torch_func
+from hmops.distributed.cut import Cut
 from hmops.integrations.transformers.balancer.routers import Router, own_bias, remove_hooks
 from hmops.ops.slots import DROPPED, count_slots
 
@@ -44,7 +46,9 @@ class CallWatcher:
 
     def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         arguments = dict(zip(self.positional_names, args, strict=False)) | kwargs
-        _thread.call = Call(torch.is_grad_enabled(), _real_tokens(arguments), _thread.call)
+        mesh = getattr(module, "context_parallel", None)
+        is_real = _real_tokens(arguments) if mesh is None else _real_tokens_of_span(mesh, arguments)
+        _thread.call = Call(torch.is_grad_enabled(), is_real, _thread.call)
 
 
 def end_call(*_: Any) -> None:
@@ -59,6 +63,17 @@ def _real_tokens(arguments: dict[str, Any]) -> Tensor | None:
     inputs = [arguments[name] for name in _INPUTS if isinstance(arguments.get(name), Tensor)]
     length = (inputs[0] if inputs else mask).shape[1]
     return mask[:, -length:].flatten() != 0  # the mask also covers what a cache holds
+
+
+def _real_tokens_of_span(mesh: DeviceMesh, arguments: dict[str, Any]) -> Tensor | None:
+    """Under context parallelism the routers see one span of each row, which may end in filler."""
+    mask = arguments.get("attention_mask")
+    if not isinstance(mask, Tensor) or mask.ndim != 2:
+        inputs = [arguments[name] for name in _INPUTS if isinstance(arguments.get(name), Tensor)]
+        if not inputs:
+            return None
+        mask = inputs[0].new_ones(inputs[0].shape[:2])
+    return Cut(mesh, mask.shape[1]).cut(mask != 0).flatten()
 
 
 class LoadCounter:

@@ -7,13 +7,17 @@ from torch import Tensor, nn
 from torch._subclasses import FakeTensor
 from torch.distributed.tensor import DTensor
 
-from hmops.integrations.transformers.parts.hooks import has_own_hooks
+from hmops.distributed.collectives import sum_gradient
+from hmops.integrations.transformers.model_parallel import is_split_by_output, mesh_of_heads
+from hmops.integrations.transformers.parts.hooks import has_own_hooks, has_registered_hooks
 
 _UNQUANTISED = Tensor, nn.Parameter, FakeTensor, DTensor  # FSDP's, until the layer is called
 
 
 def can_absorb(projection: Any) -> bool:
     """Whether it is a bare Linear, or plain LoRA over one, with no hook that would miss its call."""
+    if is_split_by_output(projection):
+        return projection.bias is None and not has_registered_hooks(projection)
     if type(projection).__module__ != "peft.tuners.lora.layer":
         return _is_bare_linear(projection)
     if projection.lora_variant or has_own_hooks(projection) or (projection.merged and projection.disable_adapters):
@@ -27,6 +31,8 @@ def as_matrix(projection: Any, inputs: Tensor) -> tuple[Tensor, Tensor]:
 
     LoRA's dropout differs from token to token, so there the adapter's rank joins the inputs as more channels.
     """
+    if (mesh := mesh_of_heads(projection)) is not None:
+        return sum_gradient(inputs, mesh.get_group().group_name), projection.weight.to_local()
     if type(projection) is nn.Linear:
         return inputs, projection.weight
     matrix = projection.base_layer.weight

@@ -4,11 +4,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from hmops import primitives
 from hmops.integrations.transformers.context import Context
 from hmops.integrations.transformers.documents import Documents
+from hmops.integrations.transformers.model_parallel import with_all_heads
 from hmops.integrations.transformers.parts.base import Part, find_part
 from hmops.ops.token_rows import for_each_row
 
@@ -115,10 +117,14 @@ def add_divergence(
     *,
     query_rope: Tensor | None = None,
     from_indexer: bool,
+    head_mesh: DeviceMesh | None = None,
 ) -> None:
     """Add each batch row's KL divergence from the attention to its own indexer, if it has one that is trained."""
     if context.terms is None or selection is None:
         return
+    if head_mesh is not None:  # the teacher is a mean over the heads of all ranks
+        query, *statistics = (with_all_heads(heads.detach(), head_mesh) for heads in (query, *statistics))
+        query_rope = None if query_rope is None else with_all_heads(query_rope.detach(), head_mesh)
     teacher = [None if t is None else t.detach() for t in _like(query, query, keys.entries, query_rope, keys.rope)]
     learns = torch.is_grad_enabled() and any(operand.requires_grad for operand in selection.operands)
     term = primitives.dsa_kl_loss(

@@ -15,6 +15,8 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from transformers import PreTrainedModel
 
+from hmops.integrations.transformers.model_parallel import redirect
+
 AnyPart = TypeVar("AnyPart", bound="Part")
 
 _classes: dict[tuple[type, type], type] = {}
@@ -24,6 +26,7 @@ class Part(nn.Module):
     # The names of all the parameters, buffers and children that the forward accounts for, if it replaces the stock one.
     holds: ClassVar[set[str]] = set()
     may_hold: ClassVar[set[str]] = set()
+    can_be_cut = True  # whether it serves context parallelism
 
     if TYPE_CHECKING:  # the stock class has the rest
 
@@ -116,3 +119,4 @@ def set_part(module: nn.Module, part: type[Part] | None) -> None:
     if is_dispatched(module):
         vars(module)["_old_forward"] = MethodType(kind.forward, module)
     object.__setattr__(module, "__class__", kind)  # a wrapper may hand its attributes on to what it wraps
+    redirect(module)

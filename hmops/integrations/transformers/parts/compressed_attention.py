@@ -3,11 +3,13 @@
 from typing import Any, ClassVar
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from transformers.models.deepseek_v4.modeling_deepseek_v4 import apply_rotary_pos_emb
 
 from hmops.integrations.transformers.context import Context
-from hmops.integrations.transformers.documents import Documents, count_up_to, row_numbers, rows_at, running_count
+from hmops.integrations.transformers.documents import Documents
+from hmops.integrations.transformers.model_parallel import is_split_by_output
 from hmops.integrations.transformers.parts.attention import (
     InContext,
     Keys,
@@ -22,6 +24,7 @@ from hmops.integrations.transformers.parts.attention import (
 from hmops.integrations.transformers.parts.decoders import Arguments, SparseDecoder
 from hmops.integrations.transformers.parts.pooling import Pooling
 from hmops.integrations.transformers.values import to_device
+from hmops.ops.token_rows import count_up_to, row_numbers, rows_at, running_count
 from hmops.reference.precision import wide
 
 
@@ -76,6 +79,9 @@ class CompressedAttention(SparseAttention):
     }
     may_hold: ClassVar = {"compressor"}
 
+    def loss_obstacle(self) -> str | None:
+        return "DeepSeek-V4's heads are split among ranks" if is_split_by_output(self.q_b_proj) else None
+
     def _compute(
         self,
         context: Context,
@@ -97,6 +103,7 @@ class CompressedAttention(SparseAttention):
             move_counters(cache, self.layer_idx, recent.device)
             cached, _ = cache.update(recent.transpose(1, 2), recent.transpose(1, 2), self.layer_idx, kwargs=kwargs)
             recent = cached.transpose(1, 2) if documents.past else recent
+        recent = documents.all_keys(recent, query.dtype)
 
         keys, selection = Keys(), None
         if self.compressor is not None:
@@ -122,25 +129,28 @@ class CompressedAttention(SparseAttention):
             documents.lengths,
             self.scaling,
             sinks=self.sinks,
-            window_keys=padding.to_front(recent),
+            window_keys=documents.keys.to_front(recent),
             window=self.config.sliding_window,
             from_indexer=True,
         )
         output = padding.to_columns(output)
-        if padding.most_trailing and self.config.sliding_window > 1:
+        if documents.keys.most_trailing and self.config.sliding_window > 1:
             output = self._with_trailing_padding(output, query, recent, documents)
         return output, *statistics
 
     def _with_trailing_padding(self, output: Tensor, query: Tensor, recent: Tensor, documents: Documents) -> Tensor:
         """In the stock layer, padding after the last real token sees those that are still in its window."""
-        padding, length, reach = documents.queries, query.shape[1], self.config.sliding_window - 1
+        padding, length, reach = documents.keys, recent.shape[1], self.config.sliding_window - 1
         ahead = count_up_to(torch.sym_min(reach, padding.most_trailing), query.device)
         back = count_up_to(torch.sym_min(reach, length), query.device)
         stop = length - padding.trailing
         query_columns, key_columns = stop + ahead, stop - 1 - back
-        in_last_document = padding.real & (documents.numbers == documents.numbers[:, -1:])
+        numbers = documents.whole.numbers
+        in_last_document = padding.real & (numbers == numbers[:, -1:])
         is_key = rows_at(in_last_document, key_columns) & (key_columns >= 0)
-        sees = is_key[:, None] & (query_columns < length)[..., None] & (ahead[:, None] + back < reach)
+        is_query, query_columns = query_columns < length, query_columns - documents.first_column
+        is_query = is_query & (query_columns >= 0) & (query_columns < query.shape[1])
+        sees = is_key[:, None] & is_query[..., None] & (ahead[:, None] + back < reach)
 
         keys = wide(rows_at(recent, key_columns)[:, :, 0])
         queries = wide(rows_at(query, query_columns))  # trailing padding has the same place in both orders
@@ -159,6 +169,8 @@ class CompressedAttention(SparseAttention):
         where the stock window counts columns.
         """
         named = self._window_slots(recent.shape[1], documents)
+        if documents.span is not None:  # the op aligns the last query with the last key
+            recent = F.pad(recent, (0, 0, 0, 0, 0, documents.span.filler))
         if keys.entries is not None:
             named = (named + keys.entries.shape[1]).where(named >= 0, -1)
             named = torch.cat([_entry_slots(keys, slots, documents), named], -1)
@@ -172,22 +184,26 @@ class CompressedAttention(SparseAttention):
 
     def _window_slots(self, key_count: int, documents: Documents) -> Tensor:
         """[B, S, window]: which of the last `key_count` columns each query sees, or -1."""
-        numbers = documents.numbers
+        numbers, all_numbers = documents.numbers, documents.whole.numbers
         width = torch.sym_min(self.config.sliding_window, key_count)
-        last = count_up_to(numbers.shape[1], numbers.device) + (key_count - numbers.shape[1])
+        first = key_count - all_numbers.shape[1] + documents.first_column
+        last = count_up_to(numbers.shape[1], numbers.device) + first
         columns = last.unsqueeze(-1) + (count_up_to(width, numbers.device) + 1 - width)
-        sees = (columns >= 0) & documents.keys.real[:, -key_count:][:, columns.clamp(min=0)]
+        known = columns.clamp(0, key_count - 1)
+        sees = (columns == known) & documents.keys.real[:, -key_count:][:, known]
         if documents.may_be_packed and not documents.past:
-            sees = sees & (numbers[:, columns.clamp(min=0)] == numbers.unsqueeze(-1))
+            sees = sees & (all_numbers[:, known] == numbers.unsqueeze(-1))
         return columns.where(sees, -1)
 
 
 def _entry_slots(keys: Any, slots: Tensor | None, documents: Documents) -> Tensor:
     """[B, S, K] in column order: each query's entries, counted from its row's first and not its document's, or -1."""
-    padding = documents.queries
-    seen = (documents.positions + 1).where(padding.real, 0)
+    padding, whole = documents.queries, documents.whole
+    seen = (whole.positions + 1).where(whole.queries.real, 0)
     visible = seen // keys.ratio
-    first = (running_count(padding.real & (seen % keys.ratio == 0)) - visible).clamp(min=0)
+    first = (running_count(whole.queries.real & (seen % keys.ratio == 0)) - visible).clamp(min=0)
+    if documents.span is not None:
+        visible, first = documents.span.cut(visible), documents.span.cut(first)
     chosen = count_up_to(keys.entries.shape[1], seen.device) if slots is None else padding.to_columns(slots[:, :, 0])
     return (chosen + first.unsqueeze(-1)).where((chosen >= 0) & (chosen < visible.unsqueeze(-1)), -1)
 

@@ -4,10 +4,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 from transformers import DynamicCache, masking_utils
 from transformers.utils.deprecation import deprecate_kwarg
 
 from hmops.integrations.transformers.context import Context, Terms
+from hmops.integrations.transformers.context_parallel import SpanDocuments, check_call
 from hmops.integrations.transformers.documents import Documents, refuse_restarts
 from hmops.integrations.transformers.indexer_loss import IndexerLoss, guard_against_omission, reported
 from hmops.integrations.transformers.parts.attention import InContext, SparseAttention
@@ -40,6 +42,7 @@ class Decoder(Part):
 
     indexer_training: tuple[str, float] | None = None  # the stage and the weight
     is_strict = False
+    context_parallel: DeviceMesh | None = None
 
     @deprecate_kwarg("past_key_values", "5.40.0", new_name="cache")
     def forward(self, hmops_loss: IndexerLoss | None = None, **arguments: Any) -> Any:
@@ -55,7 +58,7 @@ class Decoder(Part):
 
         outputs = self._run(tokens, documents, loss, arguments)
         if documents is not None:
-            self._mark_faults(outputs, documents)
+            self._mark_faults(outputs, documents.whole)
         if hmops_loss is None and self.indexer_training is not None and loss.is_wanted:
             outputs = reported(outputs, loss)
         return in_requested_form(outputs, return_dict, self.config)
@@ -193,6 +196,13 @@ class DenseDecoder(Decoder):
 class SparseDecoder(Decoder):
     """Gives its layers a `Context` and no mask, so that attention runs on the ops."""
 
+    def _find_documents(self, tokens: Tensor, arguments: Arguments) -> Documents | None:
+        if self.context_parallel is None:
+            return super()._find_documents(tokens, arguments)
+        agreement = check_call(self.context_parallel, tokens, arguments)
+        whole = super()._find_documents(tokens, arguments)
+        return None if whole is None else SpanDocuments(whole, self.context_parallel, agreement)
+
     def _run(self, tokens: Tensor, documents: Documents | None, loss: IndexerLoss, arguments: Arguments) -> Any:
         stage, weight = self.indexer_training if self.indexer_training and loss.is_wanted else (None, 0.0)
         attentions = [find_part(layer, SparseAttention) for layer in attending_layers(self)]
@@ -204,18 +214,23 @@ class SparseDecoder(Decoder):
             self._give_notice(str(obstacle), documents)
             return self._run_layers(tokens, documents, arguments)
 
-        self._prepare(documents, arguments)
+        self._prepare(documents.whole, arguments)
+        if isinstance(documents, SpanDocuments):
+            arguments = documents.cut_inputs(arguments)
         context = Context(documents, is_dense=stage == "dense")
         if stage and not loss_obstacle:
             self._patch_layer_wrappers()
             context = Context(documents, context.is_dense, True, loss.token_weights(documents), Terms())
         outputs = self._run_layers(tokens, documents, arguments | {"hmops_context": context})
+        if isinstance(documents, SpanDocuments):
+            documents.finish_outputs(outputs)
 
         if context.terms is not None and (row_sums := context.terms.total) is not None:
+            row_sums = row_sums if documents.span is None else documents.span.sum(row_sums)
             if self.training and weight:
                 outputs.last_hidden_state, row_sums = guard_against_omission(outputs.last_hidden_state, row_sums)
             loss.row_sums, loss.weight = row_sums, weight
-            loss.row_tokens = documents.queries.total[:, 0].to(row_sums.device)
+            loss.row_tokens = documents.whole.queries.total[:, 0].to(row_sums.device)
         return outputs
 
     def _prepare(self, documents: Documents, arguments: Arguments) -> None:
@@ -245,6 +260,8 @@ class SparseDecoder(Decoder):
         return None
 
     def _give_notice(self, obstacle: str, documents: Documents | None) -> None:
+        if self.context_parallel is not None:
+            raise ValueError(f"context_parallel needs the sparse attention, which cannot run because {obstacle}")
         if self.is_strict:
             raise ValueError(f"strict=True, but the sparse attention cannot run because {obstacle}")
         if documents is not None:
@@ -256,6 +273,12 @@ class SparseDecoder(Decoder):
         for layer in () if torch.compiler.is_compiling() else self.layers:
             if part_of(layer) is None and find_part(layer, Layer) is not None:
                 set_part(layer, LayerWrapper)
+
+
+def context_mesh(model: nn.Module) -> DeviceMesh | None:
+    """That of the model's decoder, or of the model if it is one."""
+    decoder = find_part(model, Decoder)
+    return None if decoder is None else decoder.context_parallel
 
 
 def _loss_obstacle(attentions: list[Any], documents: Documents | None) -> str | None:

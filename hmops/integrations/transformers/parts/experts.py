@@ -83,6 +83,7 @@ class Experts(Part):
             owner, _, leaf = name.rpartition(".")
             shape = (experts, *shapes[name]) if name in shapes else narrowed
             setattr(stand_in.get_submodule(owner), leaf, nn.Parameter(torch.empty(shape, device="meta")))
+        stand_in._is_expert_parallel = False  # the copy has all the experts
         stand_in.config._experts_implementation = "batched_mm"  # which takes its sizes from the weights alone
 
     @classmethod

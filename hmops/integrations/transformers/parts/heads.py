@@ -3,9 +3,10 @@
 from types import MethodType
 from typing import Any
 
+from hmops.integrations.transformers.context_parallel import cut_labels, mean_over_ranks
 from hmops.integrations.transformers.indexer_loss import IndexerLoss, reported
 from hmops.integrations.transformers.parts.base import Part
-from hmops.integrations.transformers.parts.decoders import Decoder, in_requested_form
+from hmops.integrations.transformers.parts.decoders import Decoder, context_mesh, in_requested_form
 from hmops.integrations.transformers.trl import with_indexer_loss
 
 
@@ -17,7 +18,11 @@ class Head(Part):
             return super().forward(**arguments)
         step_labels, return_dict = arguments.get("num_items_in_batch"), arguments.pop("return_dict", None)
         loss = IndexerLoss(arguments, by_labels=step_labels is not None)
+        mesh = context_mesh(self)
+        arguments = arguments if mesh is None else cut_labels(mesh, arguments)
         outputs = super().forward(**arguments, hmops_loss=loss, return_dict=True)
+        if mesh is not None and outputs.get("loss") is not None:
+            outputs.loss = mean_over_ranks(mesh, outputs.loss)
         if loss.is_wanted:
             outputs = reported(outputs, loss, step_labels)
         return in_requested_form(outputs, return_dict, self.config)

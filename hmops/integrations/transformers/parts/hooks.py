@@ -7,10 +7,15 @@ from torch import nn
 from hmops.integrations.transformers.parts.base import is_dispatched
 
 
-def has_own_hooks(module: nn.Module) -> bool:
-    """torch has no public way to ask. A forward set on the instance is accelerate's kind of hook."""
+def has_registered_hooks(module: nn.Module) -> bool:
+    """torch has no public way to ask."""
     hooks = module._forward_pre_hooks or module._forward_hooks or module._backward_pre_hooks or module._backward_hooks
-    return bool(hooks) or ("forward" in module.__dict__ and not _is_only_placed(module))
+    return bool(hooks)
+
+
+def has_own_hooks(module: nn.Module) -> bool:
+    """A forward set on the instance is accelerate's kind of hook."""
+    return has_registered_hooks(module) or ("forward" in module.__dict__ and not _is_only_placed(module))
 
 
 def _is_only_placed(module: nn.Module) -> bool:

@@ -8,9 +8,9 @@ from torch import Tensor
 from transformers.models.deepseek_v32.modeling_deepseek_v32 import apply_rotary_pos_emb, apply_rotary_pos_emb_interleave
 
 from hmops.integrations.transformers.context import Context
-from hmops.integrations.transformers.documents import count_up_to, rows_at, running_count
 from hmops.integrations.transformers.parts.attention import InContext, Selection, best_entries
 from hmops.integrations.transformers.parts.pooling import Pooling
+from hmops.ops.token_rows import count_up_to, rows_at, running_count
 
 
 class Indexer(InContext):
@@ -35,8 +35,8 @@ class Indexer(InContext):
         self, context: Context, hidden: Tensor, query: Tensor, weights: Tensor, angles: Any, cache: Any
     ) -> Selection:
         documents, dtype = context.documents, query.dtype
-        rotated = self._rotated(query, self._key(hidden).unsqueeze(2), angles)
-        query, key = (documents.queries.to_front(heads) for heads in rotated)
+        query, key = self._rotated(query, self._key(hidden).unsqueeze(2), angles)
+        query, key = documents.queries.to_front(query), documents.whole.queries.to_front(documents.all_keys(key, dtype))
         if cache is not None:  # in the stock dtype, so that the stock code can continue it
             known = cache.update_compressed_states(key[:, :, 0], self.layer_idx, documents.keys.counts, key.shape[1])
             key = known.unsqueeze(2) if documents.past else key
@@ -72,6 +72,7 @@ class TrailingIndexer(InterleavedIndexer):
 class PooledIndexer(Indexer):
     """GLM-5-Next's, which has no rotation, and scores and chooses whole pools of tokens."""
 
+    can_be_cut = False
     holds: ClassVar = Indexer.holds | {"index_kpool_compress_ape", "index_kpool_compress_gate"}
 
     def _select(

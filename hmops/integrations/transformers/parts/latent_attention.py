@@ -21,6 +21,7 @@ from transformers.models.deepseek_v32.modeling_deepseek_v32 import apply_rotary_
 from hmops.core.torch_glue.torch_internals import under_torch_func
 from hmops.integrations.transformers.context import Context
 from hmops.integrations.transformers.documents import Documents
+from hmops.integrations.transformers.model_parallel import mesh_of_heads
 from hmops.integrations.transformers.parts.absorption import as_matrix, can_absorb
 from hmops.integrations.transformers.parts.attention import (
     Keys,
@@ -79,6 +80,7 @@ class LatentAttention(SparseAttention):
             cached = cache.update(latent.transpose(1, 2), rope.transpose(1, 2), self.layer_idx, kwargs=kwargs)
             if documents.past:
                 latent, rope = (keys.transpose(1, 2) for keys in cached)
+        latent, rope = documents.all_keys(latent, query.dtype), documents.all_keys(rope, query.dtype)
 
         selection, slots = None, prev_topk_indices
         if self.indexer is not None:
@@ -103,7 +105,8 @@ class LatentAttention(SparseAttention):
 
     def _is_cheapest_masked(self, context: Context, query: Tensor) -> bool:
         """The absorbed form pays more for a pair, but meets K·S − K²/2 of them where the masked form meets S²."""
-        if context.trains_indexers or context.documents.past or query.device.type == "npu":
+        has_other_keys = context.documents.past or context.documents.span is not None
+        if context.trains_indexers or has_other_keys or query.device.type == "npu":
             return False
         if query.dtype.itemsize < 4:  # in which the forms round apart, and training would not match generation
             return False
@@ -138,6 +141,8 @@ class LatentAttention(SparseAttention):
         latent, matrix = as_matrix(self.kv_b_proj, projections.latent)
         widths = [self.qk_nope_head_dim, self.v_head_dim]
         to_keys, to_values = matrix.unflatten(0, (-1, sum(widths))).split(widths, 1)
+        if to_keys.shape[0] != projections.query.shape[2]:
+            raise ValueError("the tensor-parallel plan must split the heads of q_b_proj and of kv_b_proj alike")
         query = torch.einsum("bsnk,nkd->bsnd", padding.to_front(projections.query), to_keys)
         query_rope, keys = None, Keys(documents.keys.to_front(latent))
         if self.qk_rope_head_dim:
@@ -147,7 +152,16 @@ class LatentAttention(SparseAttention):
         options: dict[str, Any] = {"query_rope": query_rope, "from_indexer": self._takes_slots_as_chosen}
         sinks = getattr(self, "sinks", None)
         output, *statistics = attend(query, keys, slots, documents.lengths, self.scaling, sinks=sinks, **options)
-        add_divergence(context, selection, query, keys, statistics, self.scaling, **options)
+        add_divergence(
+            context,
+            selection,
+            query,
+            keys,
+            statistics,
+            self.scaling,
+            head_mesh=mesh_of_heads(self.kv_b_proj),
+            **options,
+        )
         output = output[..., : latent.shape[-1]]
         if self._padding_sees_all(documents):
             queries = query if query_rope is None else torch.cat([query, query_rope], -1)

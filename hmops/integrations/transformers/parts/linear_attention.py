@@ -16,6 +16,8 @@ _FORGET_ALL = -25.0
 
 
 class LinearAttention(InContext):
+    can_be_cut = False
+
     holds: ClassVar = {
         *("q_proj", "k_proj", "v_proj", "conv1d", "forget_gate", "b_proj", "g_a_proj", "g_b_proj", "o_norm", "o_proj"),
     }

@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hmops import primitives
-from hmops.integrations.transformers.documents import Documents, count_up_to, rows_at
-from hmops.ops.token_rows import for_each_row
+from hmops.integrations.transformers.documents import Documents
+from hmops.ops.token_rows import count_up_to, for_each_row, rows_at
 
 
 class Pooling:
@@ -25,6 +25,9 @@ class Pooling:
         """The entries that these tokens [B, S, C] complete, and their positions."""
         documents, ratio = self.documents, self.ratio
         kv, gate = documents.queries.to_front(kv), documents.queries.to_front(gate)
+        if documents.span is not None:
+            self.dtype = kv.dtype
+            return documents.span.compress(kv, gate, bias, overlap=self.overlap)
         bias = for_each_row(bias, kv.shape[:1], kv.dtype)
         if self.cache is not None:
             self.tokens = self._after_tail(torch.cat([kv, gate], -1))
@@ -36,6 +39,8 @@ class Pooling:
 
     def remember(self, entries: Tensor) -> Tensor:
         """`entries` [B, Sc, D] are the new ones, normed and rotated. Returns those that the call attends to."""
+        if self.documents.span is not None:
+            return self.documents.span.gather_entries(entries.to(self.dtype), self.ratio)
         if self.cache is None:
             return entries
         documents = self.documents
