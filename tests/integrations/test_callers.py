@@ -1,7 +1,10 @@
 """Whoever calls a model that was patched with `indexer_loss`, its indexers learn, or training raises."""
 
+from types import MethodType
+
 import pytest
 import torch
+from accelerate.utils import convert_outputs_to_fp32
 from datasets import Dataset
 from peft import LoraConfig, get_peft_model
 from tokenizers import Tokenizer, models
@@ -9,6 +12,7 @@ from torch.testing import assert_close
 from torch.utils._pytree import tree_map
 from transformers import DataCollatorForSeq2Seq, PreTrainedTokenizerFast, Trainer, TrainingArguments
 from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
+from trl.trainer.utils import add_fused_lm_head
 
 from hmops.integrations.transformers import patch
 from tests.integrations.tiny import VOCABULARY, batch, gradients
@@ -78,6 +82,33 @@ def test_the_indexers_learn_under_dpo(tmp_path):
 def test_label_smoothing_says_what_to_do(tmp_path):
     with pytest.raises(RuntimeError, match=r"Add `outputs\.indexer_loss` to the loss"):
         plain_trainer(learner(), tmp_path, label_smoothing_factor=0.1).train()
+
+
+def test_frozen_indexers_are_refused_unless_only_watched():
+    model = get_peft_model(learner(), LoraConfig(r=2, target_modules=["q_b_proj"])).train()
+    with pytest.raises(RuntimeError, match="give their projections adapters"):
+        model(**batch())
+    assert patch(model, indexer_loss="sparse", indexer_loss_weight=0)(**batch()).indexer_loss > 0
+
+
+def test_a_loop_that_never_calls_train_is_told_too():
+    with pytest.raises(RuntimeError, match="leaves that loss out"):
+        learner().eval()(**batch()).logits.sum().backward()
+
+
+@pytest.mark.parametrize("earlier", ["mixed precision", "TRL"])
+def test_the_loss_can_be_turned_on_after_a_trainer_has_wrapped_the_forward(earlier):
+    model, inputs = learner(None), batch()
+    if earlier == "TRL":
+        add_fused_lm_head(model)
+    else:
+        model.forward = MethodType(convert_outputs_to_fp32(torch.autocast("cpu")(model.forward.__func__)), model)
+    for stage in ("sparse", None, "dense"):
+        found = gradients(patch(model, indexer_loss=stage), **inputs)
+        assert any("indexer" in name for name in found) == (stage is not None)
+        assert_close(found["loss"], learner(stage)(**inputs).loss, rtol=0.01, atol=0)
+    if earlier == "TRL":
+        assert_close(gradients(model, **inputs, fused_lm_head=True), found)
 
 
 @pytest.mark.parametrize("is_compiled", [False, True])

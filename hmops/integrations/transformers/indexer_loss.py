@@ -10,7 +10,7 @@ from transformers import modeling_outputs
 
 from hmops.core.torch_glue.torch_internals import under_torch_func
 from hmops.integrations.transformers.documents import Documents
-from hmops.integrations.transformers.values import refuse, warn
+from hmops.integrations.transformers.values import refuse
 
 _LEFT_OUT = (
     "the model was patched with indexer_loss, but this backward pass leaves that loss out, so no indexer would learn. "
@@ -106,12 +106,18 @@ def reported(outputs: Any, loss: IndexerLoss, step_labels: Tensor | int | None =
     return outputs
 
 
+def check_learners(hidden_states: Tensor, row_sums: Tensor, is_training: bool) -> None:
+    if is_training and hidden_states.requires_grad and not row_sums.requires_grad and not under_torch_func():
+        raise RuntimeError(
+            "the model was patched with indexer_loss, but no indexer has a parameter that requires a gradient. With "
+            'LoRA, give their projections adapters or list "indexer" in modules_to_save. To watch the loss without '
+            "training them, pass indexer_loss_weight=0"
+        )
+
+
 def guard_against_omission(hidden_states: Tensor, row_sums: Tensor) -> tuple[Tensor, Tensor]:
     """The same tensors, such that a backward pass through the first raises unless one has reached the second."""
-    if under_torch_func() or not hidden_states.requires_grad:
-        return hidden_states, row_sums
-    if not row_sums.requires_grad:
-        warn("indexer_loss is set, but no indexer has a parameter that requires a gradient")
+    if under_torch_func() or not (hidden_states.requires_grad and row_sums.requires_grad):
         return hidden_states, row_sums
     if torch.compiler.is_compiling():
         return _TracedGuard.apply(hidden_states, row_sums)

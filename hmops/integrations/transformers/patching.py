@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 from hmops.distributed.cut import check_mesh
 from hmops.integrations.transformers.parts.base import Part, part_of, set_part, stock_class
 from hmops.integrations.transformers.parts.decoders import Decoder, SparseDecoder, attending_layers
-from hmops.integrations.transformers.parts.heads import Head
+from hmops.integrations.transformers.parts.heads import Head, make_head
 from hmops.integrations.transformers.parts.layers import Layer
 from hmops.integrations.transformers.survey import Assignment, Survey, choose_part, is_a, sentence
 from hmops.nn._options import as_number
@@ -68,15 +68,13 @@ def patch(
     heads = [module for module in survey.names if _is_around(module, learners + cut)]
 
     for module in survey.names:
-        if module in survey.verdicts or isinstance(module, Head):
+        if module in survey.verdicts or (isinstance(module, Head) and module not in heads):
             _set_part(module, parts.get(module))
     for decoder in _sparse_decoders(passed):
         decoder.indexer_training = (indexer_loss, weight) if decoder in learners else None
         decoder.is_strict, decoder.context_parallel = strict, context_parallel
     for head in heads:
-        set_part(head, Head)
-        if "forward" in vars(head):
-            head.forward = head.forward  # which `Head` wraps
+        make_head(head)
     return model
 
 

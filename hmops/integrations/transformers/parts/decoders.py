@@ -11,7 +11,7 @@ from transformers.utils.deprecation import deprecate_kwarg
 from hmops.integrations.transformers.context import Context, Terms
 from hmops.integrations.transformers.context_parallel import SpanDocuments, check_call
 from hmops.integrations.transformers.documents import Documents, refuse_restarts
-from hmops.integrations.transformers.indexer_loss import IndexerLoss, guard_against_omission, reported
+from hmops.integrations.transformers.indexer_loss import IndexerLoss, check_learners, guard_against_omission, reported
 from hmops.integrations.transformers.parts.attention import InContext, SparseAttention
 from hmops.integrations.transformers.parts.base import Part, find_part, part_of, set_part
 from hmops.integrations.transformers.parts.layers import Layer, LayerWrapper
@@ -227,7 +227,8 @@ class SparseDecoder(Decoder):
 
         if context.terms is not None and (row_sums := context.terms.total) is not None:
             row_sums = row_sums if documents.span is None else documents.span.sum(row_sums)
-            if self.training and weight:
+            if weight:
+                check_learners(outputs.last_hidden_state, row_sums, self.training)
                 outputs.last_hidden_state, row_sums = guard_against_omission(outputs.last_hidden_state, row_sums)
             loss.row_sums, loss.weight = row_sums, weight
             loss.row_tokens = documents.whole.queries.total[:, 0].to(row_sums.device)
