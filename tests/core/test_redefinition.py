@@ -104,6 +104,9 @@ def test_a_definition_that_fails_late_keeps_the_old_op(fault):
 def results_across_a_redefinition():
     entered, redefined = threading.Event(), threading.Event()
 
+    def cube(x: Tensor) -> Tensor:
+        return x**3
+
     def waiting_square(x):
         entered.set()
         redefined.wait(30)
@@ -116,14 +119,14 @@ def results_across_a_redefinition():
         under_way = pool.submit(op, x)
         entered.wait(30)
         for _ in range(3):
-            hmops.define_op("edited::busy", scaled_square, lambda d_y: d_y, like_x)
+            hmops.define_op("edited::busy", cube, lambda d_y: d_y, like_x)
         redefined.set()
-    return [result.item() for result in (under_way.result(), *(trace(x) for trace in traced), op(x, 2.0))]
+    return [result.item() for result in (under_way.result(), *(trace(x) for trace in traced), op(x))]
 
 
 def test_a_call_under_way_and_an_earlier_trace_survive():
     with ProcessPoolExecutor(1, PROCESSES) as pool:  # for the failure is a segfault
-        assert pool.submit(results_across_a_redefinition).result() == [9, 9, 9, 18]
+        assert pool.submit(results_across_a_redefinition).result() == [9, 9, 27, 27]
 
 
 def compiled_gradient(tag, is_mended):
