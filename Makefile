@@ -17,7 +17,7 @@ demo: build
 test: build $(VENV)/.dev
 	$(BIN)/python -m pytest --numprocesses=$(JOBS) --dist=worksteal -q --ignore=tests/kernels/triton/compilation
 
-# Also the combinations of tests/repeats.py, every op under each compiled transform, and more drawn examples.
+# Also the combinations marked `repeats`, every op under each compiled transform, and more drawn examples.
 test-all: export HMOPS_TEST_ALL = 1
 test-all: test
 

@@ -44,7 +44,7 @@ def pytest_collection_modifyitems(config, items):
     def is_wanted(item):
         values = item.callspec.params.values() if hasattr(item, "callspec") else ()
         targets = [value for value in values if isinstance(value, Target)]
-        if not EXHAUSTIVE and is_a_repeat(item, any(target.slow for target in targets)):
+        if not EXHAUSTIVE and is_a_repeat(item):
             return False
         return all(not target.skip and re.search(target.only, item.nodeid) for target in targets)
 

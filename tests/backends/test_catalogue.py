@@ -6,6 +6,7 @@ import torch
 from hmops.testing._catalogue import RECORDS, VENDOR_SIZED
 from hmops.testing._deviation import same_bits
 from tests.backends.records import each_of, each_record
+from tests.repeats import repeats
 
 SEVERAL_COTANGENTS = [
     record
@@ -36,6 +37,11 @@ def padded(tensor):
 
 
 @each_record
+@pytest.mark.interprets_vendor_sizes
+@repeats(
+    "test_tiles, which takes the indexer across tiles",
+    lambda target, record: target.slow and record.name.startswith("dsa") and "x128" in record.name,
+)
 def test_agrees_with_float64(on, dtype, record):
     on.check(record.call, *record.args(dtype))
 
@@ -87,6 +93,7 @@ def test_one_gradient_at_a_time(on, record):
 
 
 @each_record
+@repeats("compiled kernels, since an interpreter has no races", lambda target: target.slow)
 def test_same_bits_twice_and_without_grad(on, record):
     args = record.args(on.dtype)
     outputs, grads = on.vjp(record.call, *args)
@@ -99,6 +106,7 @@ def test_same_bits_twice_and_without_grad(on, record):
 
 
 @each_of(RECORDS)
+@repeats("the other backends, since the core turns autocast off", lambda target: target.slow)
 def test_autocast_changes_only_the_ops_that_follow_it(on, record):
     if torch.float32 not in on.target.dtypes:
         pytest.skip("the target has no float32")

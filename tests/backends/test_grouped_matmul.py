@@ -6,6 +6,7 @@ import hmops
 from hmops import grouped_matmul
 from hmops.testing._catalogue import RECORDS
 from tests.backends.harness import assert_values
+from tests.repeats import repeats
 
 both_list_types = pytest.mark.parametrize(
     "groups",
@@ -83,6 +84,7 @@ def test_second_derivatives(on):
 
 
 @pytest.mark.parametrize("name", ["grouped_matmul", "mega_gate_route", "sinkhorn"])
+@repeats("its run on the reference", lambda target: target.backend == "cpu")
 def test_a_jvp_survives_compilation(on, name):
     """Other libraries' custom rules gave a zero tangent here, with no error."""
     record = next(record for record in RECORDS if record.name == name)

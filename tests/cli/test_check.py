@@ -10,6 +10,7 @@ from hmops.core.dispatch import backends
 from hmops.demo import compiling
 from tests.kernels.cann.calls import NAMED
 from tests.kernels.cann.doubles import installed
+from tests.repeats import repeats
 
 
 @pytest.fixture
@@ -138,6 +139,7 @@ def test_a_users_text_stays_text(text, capsys, monkeypatch):
     assert f"_op_ in float32: backend {text} raised RuntimeError: {text}" in shown
 
 
+@repeats("the same step under simulated graphs")
 def test_the_step_agrees_under_inductor(run):
     status, _, text = run(["reference"], "swiglu", "--compile")
     assert status == 0

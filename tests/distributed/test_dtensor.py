@@ -16,6 +16,7 @@ from torch.testing import assert_close
 import hmops
 from hmops.testing._catalogue import RECORDS
 from tests.distributed.ranks import mesh_of
+from tests.repeats import repeats
 
 BY_NAME = {record.name: record for record in RECORDS}
 R, S0, S1, S2 = Replicate(), Shard(0), Shard(1), Shard(2)
@@ -211,6 +212,7 @@ def _compiled(name, placements):
 
 
 @pytest.mark.parametrize(("name", "placements"), [FREE[i][:2] for i in (0, 4, 5, 10, 14)], ids=str)
+@repeats("the plain weight, which shards alike", lambda name: name.startswith("grouped_matmul-fp"))
 def test_compiled(on_two_ranks, name, placements):
     on_two_ranks(_compiled, name, placements)
 

@@ -14,6 +14,7 @@ from tests.integrations.checkpoints import write
 from tests.integrations.test_balancer import biases
 from tests.integrations.test_load import INPUTS, TOKENS, bits, both_formats, checkpoint, routed, with_lora
 from tests.integrations.tiny import gradients
+from tests.repeats import repeats
 
 
 def assert_trains_as(model, twin, shares_batch=False, **tolerances):
@@ -44,6 +45,7 @@ def _fully_shard(form, folder):
 
 
 @both_formats
+@repeats("the other packed format", lambda form: "FP4" in form)
 def test_fully_shard(on_two_ranks, form, tmp_path):
     on_two_ranks(_fully_shard, form, write(tmp_path, *checkpoint(form)[:2]))
 

@@ -13,6 +13,7 @@ from tests.integrations.test_balancer import biases, routers
 from tests.integrations.test_patch import hmops_calls
 from tests.integrations.tiny import batch
 from tests.integrations.zoo import ALL, SPARSE, padded, pair
+from tests.repeats import repeats
 
 SPANS = [(0, 16), (3, 12), (0, 12), (3, 16)]  # each rank has as many real tokens
 
@@ -39,6 +40,7 @@ def _matches_stock(kind):
 
 
 @pytest.mark.parametrize("kind", ALL)
+@repeats("every model in one process", lambda kind: kind not in ("deepseek_v4", "deepseek_v32"))
 def test_matches_stock(on_two_ranks, kind):
     on_two_ranks(_matches_stock, kind)
 
@@ -69,6 +71,7 @@ def _trains_its_indexers(kind, reentrant):
 
 
 @pytest.mark.parametrize(("kind", "reentrant"), list(zip(SPARSE, [False, True, None, False, None], strict=True)))
+@repeats("every model in one process", lambda kind: kind not in ("deepseek_v4", "deepseek_v32"))
 def test_trains_its_indexers(on_two_ranks, kind, reentrant):
     on_two_ranks(_trains_its_indexers, kind, reentrant)
 

@@ -16,6 +16,7 @@ from hmops.integrations.transformers import LoadBalancer, load, patch, patch_rep
 from tests.integrations.checkpoints import released, write
 from tests.integrations.test_balancer import biases
 from tests.integrations.tiny import VOCABULARY, gradients
+from tests.repeats import repeats
 
 FORMS = {
     "V3.2 in FP8": ("deepseek_v32", False),
@@ -104,6 +105,7 @@ def test_loading_decodes_no_routed_expert(tmp_path, monkeypatch):
 
 @both_formats
 @pytest.mark.parametrize("original_format", [True, False])
+@repeats("the other packed format", lambda form, original_format: "FP4" in form and not original_format)
 def test_saving_loses_nothing(form, original_format, tmp_path):
     model, _ = loaded(form, tmp_path)
     model.save_pretrained(tmp_path, save_original_format=original_format, max_shard_size="50KB")  # over its own files
@@ -132,6 +134,7 @@ def test_transformers_alone_reads_what_was_saved(tmp_path):
 
 
 @both_formats
+@repeats("the other packed format", lambda form: "FP8" in form)
 def test_bfloat16(form, tmp_path):
     model, twin = loaded(form, tmp_path, dtype=torch.bfloat16)
     twin.save_pretrained(tmp_path / "twin")
@@ -186,6 +189,7 @@ def test_all_linear_means_all_but_the_packed_experts(tmp_path):
 
 
 @both_formats
+@repeats("the other packed format", lambda form: "FP8" in form)
 def test_a_resumed_run_without_adapters_equals_an_unbroken_one(form, tmp_path):
     def train(resumed=None):
         arguments = TrainingArguments(

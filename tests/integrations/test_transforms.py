@@ -11,6 +11,7 @@ from hmops.integrations.transformers import LoadBalancer, patch
 from tests.integrations.test_balancer import assert_steps_by, stock_loads
 from tests.integrations.tiny import batch, gradients
 from tests.integrations.zoo import compiled, padded, pair, shallow
+from tests.repeats import repeats
 
 both_models = pytest.mark.parametrize("kind", ["deepseek_v4", "deepseek_v32"])
 
@@ -65,6 +66,7 @@ def test_a_hessian_vector_product(kind):
 
 @pytest.mark.parametrize("layout", ["padded", "packed"])
 @both_models
+@repeats("each model in its other layout", lambda kind, layout: (kind == "deepseek_v4") == (layout == "packed"))
 def test_one_graph_takes_every_length(kind, layout):
     model, graphs = patch(shallow(kind)[1], indexer_loss="sparse"), []
     fast = compiled(model, graphs)
@@ -77,6 +79,7 @@ def test_one_graph_takes_every_length(kind, layout):
     assert len(graphs) == 1
 
 
+@repeats("the compiled models without checkpoints")
 def test_compiled_with_checkpoints():
     model, inputs = patch(shallow("deepseek_v32")[1], indexer_loss="dense"), padded() | {"use_cache": False}
     expected = gradients(model, **inputs)

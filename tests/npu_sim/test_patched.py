@@ -14,6 +14,7 @@ from tests.integrations.tiny import batch, gradients
 from tests.integrations.zoo import padded, shallow
 from tests.npu_sim import audit
 from tests.npu_sim.stack import simulated
+from tests.repeats import repeats
 
 
 def on_npu(inputs):
@@ -43,6 +44,7 @@ def assert_same_on_npu(model, inputs, change=lambda model: model):
     ("kind", "marks"),
     [("deepseek_v4", "position_ids"), ("deepseek_v32", "cu_seq_lens_q"), ("glm5_next", "position_ids")],
 )
+@repeats("its step on the CPU", lambda kind: kind == "glm5_next")
 def test_a_training_step(kind, marks):
     assert_same_on_npu(patch(shallow(kind)[1], indexer_loss="sparse"), packed_and_padded(marks))
 
@@ -52,6 +54,7 @@ def test_a_dense_model():
 
 
 @pytest.mark.parametrize(("kind", "marks"), [("deepseek_v4", "cu_seq_lens_q"), ("deepseek_v32", "position_ids")])
+@repeats("its eager step", lambda kind: kind == "deepseek_v4")
 def test_a_compiled_step(kind, marks):
     def compiled(model):
         torch.compiler.reset()

@@ -8,6 +8,7 @@ import hmops
 from hmops.testing import Call, check_grads, check_op, strategies
 from tests.core.test_define_op import fresh_name
 from tests.diagnostics.helpers import spoiled
+from tests.repeats import repeats
 from tests.testing import planted
 
 QUICK = settings(max_examples=20, derandomize=True, database=None)
@@ -64,6 +65,7 @@ def test_a_kernel_plugged_into_a_built_in_op_is_used_and_checked(backward):
 
 
 @pytest.mark.parametrize("name", ["mhc_pre", "grouped_matmul", "dsa_dense_indexer_kl_loss"])
+@repeats("test_properties, which checks every op", lambda name: name != "mhc_pre")
 def test_built_in_ops_pass(name):
     """One with a pass-through, one whose derivatives are other ops, and one with cached statistics."""
     check_op(

@@ -6,12 +6,17 @@ from hmops.families import modules_named
 from hmops.testing._catalogue import RECORDS
 from tests.backends.conftest import TARGETS
 from tests.conftest import EXHAUSTIVE
+from tests.repeats import repeats
 from tests.transforms.subject import Subject
 
 # One target for each backend and device. A limited one would decline the catalogue's small shapes.
 WHOLE_BACKENDS = {(target.backend, target.device): target for target in reversed(TARGETS) if not target.limited}
 DIFFERENTIABLE = [record for record in RECORDS if record.differentiable]
 FIRST_OF_EACH_FAMILY = [next(r for r in cases.ODD if r.differentiable) for cases in modules_named("cases")]
+ON_AN_INTERPRETER = repeats(
+    "the tests that hand kernels something new, and the kernels' own tests of vmap",
+    lambda target, item: target.slow and not item.get_closest_marker("hands_kernels_something_new"),
+)
 
 
 @pytest.fixture(autouse=True)
@@ -22,7 +27,9 @@ def _no_vmap_fallback():
     torch._dynamo.reset()
 
 
-@pytest.fixture(params=WHOLE_BACKENDS.values(), ids=lambda target: target.id)
+@pytest.fixture(
+    params=[pytest.param(target, id=target.id, marks=ON_AN_INTERPRETER) for target in WHOLE_BACKENDS.values()]
+)
 def device(request):
     target = request.param
     with target.setup(), hmops.backend(target.backend):

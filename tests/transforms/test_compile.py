@@ -11,6 +11,7 @@ from hmops.core.dispatch import backends
 from hmops.core.dispatch.observers import observe
 from hmops.testing._catalogue import RECORDS
 from tests.conftest import EXHAUSTIVE
+from tests.repeats import is_another_form, repeats
 from tests.transforms.subject import Subject, pattern
 
 
@@ -49,6 +50,7 @@ def test_forward_and_backward(any_op):
     assert {call.backend for call in calls} == {backends.forced.name}
 
 
+@repeats("opcheck and dynamic shapes, on every record", lambda traced_op: is_another_form(traced_op))
 def test_forward_and_backward_with_inductor(traced_op):
     check_backward(traced_op, compiled(traced_op.call, "inductor"))
 
@@ -85,6 +87,7 @@ def test_token_counts_and_group_lists_change_without_a_recompile(traced_op):
             check_backward(traced_op, function, traced_op.args(tokens=tokens, seed=seed))
 
 
+@repeats("opcheck and dynamic shapes, on every record", lambda traced_op: is_another_form(traced_op))
 def test_each_operand_may_have_an_unbacked_token_count_of_its_own(traced_op):
     """As after a mask or an all-to-all. That they are equal is then asserted when the graph runs."""
 
@@ -124,6 +127,7 @@ def test_an_unsaved_operand_may_have_an_unbacked_stride():
     assert x.grad.tolist() == [[4, 0, 4]] * 2
 
 
+@repeats("opcheck and dynamic shapes, on every record", lambda traced_op: is_another_form(traced_op))
 def test_export_save_load_and_backward(traced_op):
     class Module(torch.nn.Module):
         def forward(self, args):

@@ -5,6 +5,7 @@ from torch.autograd import forward_ad
 from torch.func import functionalize, grad, hessian, jacfwd, jacrev, jvp, vjp
 
 from tests.conftest import EXHAUSTIVE
+from tests.repeats import repeats
 from tests.transforms.subject import pattern
 
 
@@ -12,6 +13,7 @@ def closed_over(op, args):
     return lambda *varied: op.floats(*varied, *args[op.count :]), args[: op.count]
 
 
+@pytest.mark.hands_kernels_something_new
 def test_backward(any_op):
     any_op.check(lambda *args: any_op.backward(any_op.call, args))
 
@@ -42,6 +44,7 @@ def test_vjp(op):
     op.check(program)
 
 
+@pytest.mark.hands_kernels_something_new
 def test_jvp(op):
     def program(*args):
         function, primals = closed_over(op, args)
@@ -80,6 +83,7 @@ TOWERS = {
 
 
 @pytest.mark.parametrize("tower", TOWERS)
+@repeats("the same rules on the C++ backend", lambda target: target.backend == "reference")
 def test_jacobians(op, tower):
     def program(*args):
         curve, origin = op.along(args)
@@ -97,6 +101,7 @@ def test_grad_of_functionalize(op):
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")
+@repeats("the same rules on the C++ backend", lambda target: target.backend == "reference")
 def test_functorch_names(op):
     def program(*args):
         gradient = functorch.grad(op.loss, op.argnums)

@@ -14,6 +14,7 @@ from hmops.ops.gate.cases import gate
 from hmops.ops.mhc.cases import projection_operands
 from hmops.reference.dsa import chunks
 from hmops.testing._records import Record
+from tests.repeats import is_another_form, repeats
 from tests.transforms.subject import Subject, pattern
 
 
@@ -132,6 +133,9 @@ def test_a_reference_would_be_noticed():
 
 
 @pytest.mark.parametrize("way", PRODUCTS)
+@pytest.mark.hands_kernels_something_new
+@repeats("the same rules on the C++ backend", lambda target: target.backend == "reference")
+@repeats("sinkhorn, with its Triton tangents", lambda target, op: target.slow and op.name != "sinkhorn")
 def test_products_stay_on_a_forced_backend(op, way):
     op.check(way(op, op.argnums), tolerance=2e-4)  # as for the other second derivatives
 
@@ -152,6 +156,7 @@ def test_products_are_mapped_and_compiled(layer):
 
 
 @pytest.mark.parametrize("way", TRANSPOSED)
+@repeats("the op's first form", lambda float64_op: is_another_form(float64_op))
 def test_transposed_products(float64_op, way):
     for argnums in float64_op.argnums, float64_op.argnums[-1:]:
         float64_op.check(way(float64_op, argnums), tolerance=2e-4)

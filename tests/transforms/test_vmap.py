@@ -1,3 +1,4 @@
+import pytest
 import torch
 from torch.func import grad, jvp, vmap
 
@@ -33,6 +34,7 @@ def test_nested_over_different_arguments(any_op):
     any_op.check(vmap(vmap(any_op.call, outer)), [args[0].transpose(0, 1), *args[1:]])
 
 
+@pytest.mark.hands_kernels_something_new
 def test_empty_batch(any_op):
     found = vmap(any_op.call)(*any_op.stacked(0))
     assert [(out.shape, out.dtype) for out in found] == [

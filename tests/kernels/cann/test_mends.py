@@ -13,6 +13,7 @@ from hmops.testing._catalogue import Draw
 from tests.backends.records import dsa_loss, dsa_operands, projection_operands
 from tests.kernels.cann.calls import NAMED, primitive_calls
 from tests.kernels.cann.doubles import installed
+from tests.repeats import repeats
 
 
 @pytest.fixture
@@ -131,6 +132,7 @@ def test_a_sharp_indexer_lowers_the_loss_but_not_its_gradient(vendor_calls):
 @pytest.mark.parametrize("name", ["mhc_pre-4x256", "dsa_dense_indexer_kl_loss-32x128", "moe_token_permute"])
 @pytest.mark.parametrize("other", ["reference", "triton"])
 @pytest.mark.parametrize("cann_first", [True, False])
+@repeats("the reference's residuals", lambda other, name: other == "triton" and name.startswith("dsa_dense"))
 def test_a_backward_takes_another_backends_residuals(vendor_calls, name, other, cann_first):
     if other == "triton" and (reason := backends.load(other).unavailable(torch.device("cpu"))):
         pytest.skip(f"triton {reason}")

@@ -14,6 +14,7 @@ from hmops.testing import check_backends
 from hmops.testing._catalogue import Draw
 from tests.kernels.cann.calls import NAMED
 from tests.kernels.cann.doubles import installed
+from tests.repeats import repeats
 
 ENDS = {
     "none": (None, None),
@@ -139,6 +140,7 @@ def test_the_slots_are_the_references_whatever_the_lengths_hold(ratio, window):
 
 @pytest.mark.parametrize("name", ["dsa_sparse_attention-2x512-mla", "dsa_sparse_attention-2x512"])
 @pytest.mark.parametrize("other", ["cpu", "triton"])
+@repeats("cpu, whose residuals are alike", lambda other, name: other == "triton" and name.endswith("-mla"))
 def test_another_backends_backward_follows(name, other, monkeypatch):
     if reason := backends.load(other).unavailable(torch.device("cpu")):
         pytest.skip(f"{other} {reason}")

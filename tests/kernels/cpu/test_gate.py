@@ -9,6 +9,7 @@ from hmops.reference.gate import scores_of
 from hmops.testing import check_backends
 from tests.kernels.cpu.products import each_dtype, isa, laid_out  # noqa: F401
 from tests.kernels.cpu.splitting import check_on_threads
+from tests.repeats import on_one_isa
 
 
 def routing_weights(*args, **kwargs):
@@ -75,6 +76,7 @@ def test_few_and_many_tokens_and_rows_longer_than_a_strip(dtype, weight_dtype, t
 
 @pytest.mark.parametrize("scoring_func", SCORING_FUNCS)
 @pytest.mark.parametrize("gate", [hmops.mega_gate, routing_weights])
+@on_one_isa
 def test_threads(gate, scoring_func):
     hidden, weight = torch.randn(701, 130), 0.05 * torch.randn(70, 130)
     vision = {"vision_bias": decisive_bias(70), "image_mask": torch.rand(701) < 0.3}

@@ -7,6 +7,7 @@ import hmops
 from hmops.testing import check_backends
 from tests.kernels.cpu.products import each_dtype, isa, laid_out  # noqa: F401
 from tests.kernels.cpu.splitting import check_on_threads
+from tests.repeats import on_one_isa
 
 # Tokens, n and D: more than one block and chunk, chunks that cut streams and streams that cut vectors.
 SHAPES = [(50, 1, 1061), (5, 2, 1100), (53, 4, 301), (7, 5, 203), (34, 8, 45), (3, 16, 19)]
@@ -35,6 +36,7 @@ def test_blocks_and_chunks(dtype, shape):
 @pytest.mark.parametrize(
     "shape", [(131, 4, 70), (3, 4, 1030), (50, 4, 530)], ids=["by tokens", "by columns", "by both"]
 )
+@on_one_isa
 def test_threads(shape):
     check_on_threads(hmops.mhc_pre, *pre_operands(*shape), 2, gamma=torch.randn(shape[1] * shape[2]))
     check_on_threads(hmops.mhc_post, *post_operands(*shape))

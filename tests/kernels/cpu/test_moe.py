@@ -7,6 +7,7 @@ import hmops
 from hmops.testing import check_backends
 from tests.kernels.cpu.products import each_dtype, isa, laid_out  # noqa: F401
 from tests.kernels.cpu.splitting import check_on_threads
+from tests.repeats import on_one_isa
 
 
 @pytest.mark.parametrize(
@@ -27,6 +28,7 @@ def test_sums_of_few_and_many_rows_longer_than_a_chunk(dtype, top_k):
 
 
 @pytest.mark.parametrize("layout", ["rows", "transposed"])
+@on_one_isa
 def test_threads(layout):
     rows = laid_out(torch.randn(3 * 211, 330), layout)
     check_on_threads(hmops.moe_token_permute, rows[:211], torch.randint(9, (211, 3)))

@@ -11,6 +11,7 @@ from hmops.ops.dsa import cases
 from hmops.testing import check_backends
 from tests.kernels.cpu.products import isa, whole_numbers  # noqa: F401
 from tests.kernels.cpu.splitting import check_on_threads
+from tests.repeats import on_one_isa
 
 LAYER = cases.Layer((18, 70), (7, 33), 2, 40, window=21)
 RECORDS = [
@@ -22,6 +23,7 @@ RECORDS = [
 
 
 @pytest.mark.parametrize("record", RECORDS, ids=lambda record: record.name)
+@on_one_isa
 def test_threads(record):
     check_on_threads(record.call, *record.args(torch.bfloat16, tokens=300))
 

@@ -12,6 +12,7 @@ from tests.backends.records import each_of
 from tests.kernels.triton.compilation.check import CHIPS
 from tests.kernels.triton.compilation.record import submissions
 from tests.kernels.triton.targets import TARGETS
+from tests.repeats import is_another_layout, repeats
 
 each_target = pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.id)
 
@@ -42,6 +43,10 @@ def test_the_launches_do_not_depend_on_the_samples(record):
 @each_target
 @each_of(RECORDS)
 @pytest.mark.parametrize("shared", ["none", "first", "others"])
+@repeats(
+    "the first layout, which launches the same kernels",
+    lambda target, record, shared: target.slow and shared != "none" and is_another_layout(record),
+)
 def test_mapped_calls_agree_with_float64(on, record, shared):
     count, dtype = len(record.args()), torch.bfloat16 if shared == "none" else torch.float32
     axes = {"none": (0,) * count, "first": (None, *[0] * (count - 1)), "others": (0, *[None] * (count - 1))}[shared]
