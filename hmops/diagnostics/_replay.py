@@ -21,7 +21,7 @@ from hmops.tolerance import (
     NOISY_RUNS,
     NoisyArithmetic,
     Precision,
-    both_lost,
+    agree_as_nan,
     errors,
     mismatches_between_runs,
     noise_between,
@@ -141,7 +141,7 @@ def _beyond_rounding(
     def precisely(noise: NoisyArithmetic | None = None) -> Tensors:
         return in_kernels_form(call, rerun(primitive, in_float64(args), call.batch_dims, choices, noise))
 
-    marks = {name: outside(name, replayed[name]) & ~both_lost(floats[name], replayed[name]) for name in floats}
+    marks = {name: outside(name, replayed[name]) & ~agree_as_nan(floats[name], replayed[name]) for name in floats}
     if not any(marked.any() for marked in marks.values()):
         return marks
     try:

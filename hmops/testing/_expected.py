@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,15 +19,15 @@ class Source(NamedTuple):
     """The kernel call that made a tensor, and which of its outputs that is."""
 
     call: observers.KernelCall
-    index: int
+    output: int
 
     @property
     def name(self) -> str:
-        return self.call.primitive.outputs[self.index]
+        return self.call.primitive.outputs[self.output]
 
     def rows(self) -> tuple[Sequence[int], Sequence[int]]:
         """The shape that the op gave it, and the axes that count tokens in that."""
-        primitive, made = self.call.primitive, self.call.outputs[self.index]
+        primitive, made = self.call.primitive, self.call.outputs[self.output]
         assert made is not None
         anchor = self.call.args[primitive.names.index(primitive.anchor)]
         return made.shape, token_axes(primitive, self.name, made.ndim, anchor.ndim, self.call.batch_dims)
@@ -62,15 +62,15 @@ class _ReferenceRun(NamedTuple):
             return tensor
         kernel, call = result.source.call.kernel, own.call
         if kernel.rounds_inside and own.name in call.primitive.facts.selects:
-            values = dict(
+            values: dict[str, Any] = dict(
                 zip((*call.primitive.names, *call.primitive.outputs), (*call.args, *call.outputs), strict=True)
             )
             chosen = result.tensor.cpu().reshape(own.rows()[0])
             tied = tied_rows(call.primitive, own.name, chosen, values, call.batch_dims, rounds_inside=True)
             return chosen.where(tied, values[own.name]).view(tensor.shape)
-        return (
-            kernel.result_form(call.outputs)[own.index].detach().reshape(tensor.shape) if kernel.result_form else tensor
-        )
+        if kernel.result_form:
+            return kernel.result_form(call.outputs)[own.output].detach().reshape(tensor.shape)
+        return tensor
 
 
 class Expected:

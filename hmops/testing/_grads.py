@@ -120,7 +120,7 @@ def norm(tensors: Sequence[Tensor]) -> float:
     return math.sqrt(dot(tensors, tensors))
 
 
-class _Probe:
+class _FiniteDifferences:
     """Compares one function's derivatives with its differences along the direction in some of its arguments."""
 
     def __init__(self, function: _Function, values: Tensors, checker: "_Checker") -> None:
@@ -196,13 +196,13 @@ class _Checker:
                 raise Mismatch("there is no float output")
             if any(value.isnan().any() for value in values):
                 raise Mismatch("an output is NaN")
-        probe = _Probe(function, values, self)
+        differences = _FiniteDifferences(function, values, self)
         for mode in self.modes:
             modes = mode, *function.modes
             with failing_as(f"{self.name}: order {len(modes)}, mode {' of '.join(modes)}"):
-                self._compare(getattr(probe, mode), function)
+                self._compare(getattr(differences, mode), function)
         for mode in self.modes if order > 1 else ():
-            derivative = _pushforward(probe) if mode == "fwd" else _pullback(probe, "fwd" in self.modes)
+            derivative = _pushforward(differences) if mode == "fwd" else _pullback(differences, "fwd" in self.modes)
             self.check(replace(derivative, modes=(mode, *function.modes)), order - 1)
 
     def _compare(self, measure: Callable[[tuple[int, ...]], _Error], function: _Function) -> None:
@@ -220,18 +220,18 @@ class _Checker:
                 )
 
 
-def _pushforward(probe: _Probe) -> _Function:
-    function, count = probe.function, len(probe.function.point)
+def _pushforward(differences: _FiniteDifferences) -> _Function:
+    function, count = differences.function, len(differences.function.point)
 
     def apply(*tensors: Tensor) -> Tensors:
         return torch.func.jvp(function.apply, tensors[:count], tensors[count:])[1]
 
     names = (f"the tangent of {name}" for name in function.names)
-    return _Function(apply, (*function.point, *probe.direction), (*function.names, *names))
+    return _Function(apply, (*function.point, *differences.direction), (*function.names, *names))
 
 
-def _pullback(probe: _Probe, nests_in_jvp: bool) -> _Function:
-    function, count = probe.function, len(probe.function.point)
+def _pullback(differences: _FiniteDifferences, nests_in_jvp: bool) -> _Function:
+    function, count = differences.function, len(differences.function.point)
 
     def apply(*tensors: Tensor) -> Tensors:
         if nests_in_jvp:
@@ -240,5 +240,5 @@ def _pullback(probe: _Probe, nests_in_jvp: bool) -> _Function:
         leaves = [tensor if tensor.requires_grad else tensor.detach().requires_grad_() for tensor in tensors[:count]]
         return gradients(function.apply(*leaves), leaves, tensors[count:], create_graph=True)
 
-    names = (f"cotangent {i}" for i in range(len(probe.cotangents)))
-    return _Function(apply, (*function.point, *probe.cotangents), (*function.names, *names))
+    names = (f"cotangent {i}" for i in range(len(differences.cotangents)))
+    return _Function(apply, (*function.point, *differences.cotangents), (*function.names, *names))

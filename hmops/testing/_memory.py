@@ -1,4 +1,4 @@
-"""Memory in which a kernel's slips show: an element that it never wrote, and a load or store out of bounds."""
+"""Memory in which a kernel's faults show: an element that it never wrote, and a load or store out of bounds."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -34,8 +34,8 @@ class _Block:
     filler: int
     tensor: Tensor
 
-    def trespass(self) -> str | None:
-        """Where the nearest changed element of a band lies."""
+    def nearest_store(self) -> str | None:
+        """Where the nearest changed element of a band lies, if there is one."""
         for side, band in ("past the end", self.memory[self.stop :]), ("before the start", self.memory[: self.start]):
             band = band.cpu()
             if len(band) and not int(band.min()) == int(band.max()) == self.filler:
@@ -71,7 +71,7 @@ class GuardedMemory(TorchDispatchMode):
         """Raises Mismatch if a band has changed. `known` gives names to some of the tensors."""
         names = {tensor.untyped_storage().data_ptr(): name for name, tensor in known.items()}
         for block in self._blocks:
-            if place := block.trespass():
+            if place := block.nearest_store():
                 unnamed = f"a {block.tensor.dtype} tensor of shape {list(block.tensor.shape)}"
                 name = names.get(block.tensor.untyped_storage().data_ptr(), unnamed)
                 raise Mismatch(f"it wrote {place} of {name}")
@@ -126,4 +126,4 @@ class GuardedMemory(TorchDispatchMode):
 
 
 def _laid_over(storage: torch.UntypedStorage, like: Tensor) -> Tensor:
-    return like.new_empty(0).set_(storage, like.storage_offset(), like.shape, like.stride())  # type: ignore[call-overload]
+    return like.new_empty(0).set_(storage, like.storage_offset(), like.shape, like.stride())

@@ -69,7 +69,7 @@ def cotangent_variants(differentiable_outputs: Sequence[int]) -> Iterator[Varian
 
 def frozen_variants(trained: Sequence[str]) -> Iterator[Variant]:
     """Each input frozen, each trained alone, and all frozen. For up to three inputs that is every combination."""
-    choices = [(name,) for name in trained]
+    choices: list[tuple[str, ...]] = [(name,) for name in trained]
     choices += [tuple(other for other in trained if other != name) for name in trained]
     for frozen in filter(None, dict.fromkeys([*choices, tuple(trained)])):
         yield Variant(f"with {', '.join(frozen)} frozen", frozenset(frozen))

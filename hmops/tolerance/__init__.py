@@ -3,7 +3,7 @@
 docs/guides/testing.md has the formula.
 """
 
-from hmops.tolerance.between_runs import both_lost, mismatches_between_runs
+from hmops.tolerance.between_runs import agree_as_nan, mismatches_between_runs
 from hmops.tolerance.choices import tied_rows
 from hmops.tolerance.measure import errors, magnitude, noise_between, tolerances
 from hmops.tolerance.noise import NOISY_RUNS, NoisyArithmetic
@@ -15,7 +15,7 @@ __all__ = [
     "NOISY_RUNS",
     "NoisyArithmetic",
     "Precision",
-    "both_lost",
+    "agree_as_nan",
     "errors",
     "magnitude",
     "mismatches_between_runs",

@@ -23,9 +23,9 @@ def mismatches_between_runs(first: Tensor, second: Tensor, row_axes: Sequence[in
         allowed = _TOLERANCES.get(coarser, 2 * limits.eps) * row_scale(b, row_axes) + underflow
     else:
         allowed = tolerance * row_scale(b, row_axes)
-    return ~((a == b) | ((a - b).abs() <= allowed) | both_lost(a, b))
+    return ~((a == b) | ((a - b).abs() <= allowed) | agree_as_nan(a, b))
 
 
-def both_lost(a: Tensor, b: Tensor) -> Tensor:
+def agree_as_nan(a: Tensor, b: Tensor) -> Tensor:
     """Whether a sum of infinities is NaN depends on its order, so NaN agrees with anything that is not finite."""
     return (a.isnan() & ~b.isfinite()) | (b.isnan() & ~a.isfinite())
