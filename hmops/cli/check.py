@@ -24,6 +24,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", choices=info.DEVICE_TYPES, help="by default the first of these that is present")
     summary = "also compile a small step, with and without graphs (default: on an NPU or GPU, if no CALL is given)"
     parser.add_argument("--compile", action=argparse.BooleanOptionalAction, help=summary)
+    summary = "skip the repeats with strided cotangents and frozen inputs, which take most of the time"
+    parser.add_argument("--no-variants", dest="variants", action="store_false", help=summary)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -37,8 +39,9 @@ def run(args: argparse.Namespace) -> int:
     report = _Report(max(len(record.name) for record in records))
     report.begin()
     for record in records:
-        columns = [_compare(record, dtype, device, names) for dtype in _DTYPES.values()]
-        for comparisons in zip(*columns, strict=True):
+        columns = [_compare(record, dtype, device, names, variants=False) for dtype in _DTYPES.values()]
+        for row in zip(*columns, strict=True):
+            comparisons = _with_variants(record, device, row) if args.variants else row
             is_users = comparisons[0].backend not in _OWN_BACKENDS
             if not (
                 is_users and all(NO_KERNEL in (found.declined or "") and not found.deviations for found in comparisons)
@@ -68,12 +71,22 @@ def _backends_to_check(device: torch.device) -> list[str]:
     return [*added, *available, *[backends.AUTO] * bool(mixes_backends)]
 
 
-def _compare(record: Record, dtype: torch.dtype, device: torch.device, names: Sequence[str]) -> list[Comparison]:
+def _with_variants(record: Record, device: torch.device, row: Sequence[Comparison]) -> Sequence[Comparison]:
+    """What the variants find seldom depends on the dtype, so a backend meets them in the first that agrees."""
+    for column, (dtype, found) in enumerate(zip(_DTYPES.values(), row, strict=True)):
+        if found.backend not in (backends.REFERENCE, backends.AUTO) and found.declined is None and not found.failed:
+            return *row[:column], *_compare(record, dtype, device, [found.backend], variants=True), *row[column + 1 :]
+    return row
+
+
+def _compare(
+    record: Record, dtype: torch.dtype, device: torch.device, names: Sequence[str], variants: bool
+) -> list[Comparison]:
     try:
         operands = record.args(dtype, device, TOKENS)
         for operand in operands[: record.differentiable]:
             operand.requires_grad_()
-        return compare_backends(record.call, operands, backends=names)
+        return compare_backends(record.call, operands, backends=names, variants=variants)
     except Exception as error:  # after a kernel's fault, a device may refuse even to make the operands
         return [Comparison(name, exception=error) for name in names]
 

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from hmops.core.dispatch.backends import BUILT_IN, REFERENCE
 from hmops.core.primitive import registry
-from hmops.core.torch_glue.torch_internals import OpOverload, TorchDispatchMode
+from hmops.core.torch_glue.torch_internals import OpOverload, TorchDispatchMode, tensors_among
 from hmops.testing._flat import Mismatch
-from hmops.testing._torch_internals import call_its_kernel, has_memory, tensors_among
+from hmops.testing._torch_internals import call_its_kernel, has_memory
 
 _MIN_BAND, _MAX_BAND, _ALIGNMENT = 16 << 10, 1 << 20, 512
 _MAX_COPIED_INPUT = 256 << 20

@@ -8,21 +8,15 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.autograd import forward_ad
 
-from hmops.core.torch_glue.torch_internals import OpOverload, TorchDispatchMode
+from hmops.core.torch_glue.torch_internals import OpOverload, TorchDispatchMode, tensors_among
 
-__all__ = ["FakeTensorMode", "call_its_kernel", "dual_level_restored", "has_memory", "tensors_among"]
+__all__ = ["FakeTensorMode", "call_its_kernel", "dual_level_restored", "has_memory"]
 
 
 def has_memory(value: Any) -> bool:
     """Whether it is an ordinary tensor, whose storage holds its elements."""
     is_ordinary = type(value) in (torch.Tensor, torch.nn.Parameter) and value.layout == torch.strided
     return is_ordinary and not value._is_zerotensor()
-
-
-def tensors_among(args: Sequence[Any]) -> list[torch.Tensor]:
-    """An op's arguments nest only one list deep, so this needs no pytree, which is several times slower."""
-    flat = [item for arg in args for item in (arg if isinstance(arg, (list, tuple)) else (arg,))]
-    return [item for item in flat if isinstance(item, torch.Tensor)]
 
 
 def call_its_kernel(mode: TorchDispatchMode, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from hmops.core.dispatch.execution import executor
 from hmops.core.primitive import Primitive, registry
-from hmops.core.torch_glue.torch_internals import OpOverload, TorchDispatchMode, tree_leaves, tree_map_only
+from hmops.core.torch_glue.torch_internals import OpOverload, TorchDispatchMode, tensors_among, tree_map_only
 from hmops.tolerance.precision import Precision
 
 T = TypeVar("T")
@@ -68,10 +68,12 @@ class NoisyArithmetic(TorchDispatchMode):
         if func.name() in ("aten::log_softmax.int", "aten::_log_softmax"):
             # A kernel may subtract a saved log-sum-exp, whose error then does not cancel against the score's own.
             results = results + (self._perturbed(args[0], size) - args[0]).nan_to_num(0, 0, 0)
-        if _storages((args, kwargs)) & _storages(results):
+        if _storages((*args, *kwargs.values())) & _storages([results]):
             return results  # a view, or a change in place
+        if isinstance(results, Tensor):
+            return self._perturbed(results, size)
         return tree_map_only(Tensor, lambda tensor: self._perturbed(tensor, size), results)
 
 
-def _storages(tree: Any) -> set[int]:
-    return {leaf.untyped_storage().data_ptr() for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)}
+def _storages(values: Sequence[Any]) -> set[int]:
+    return {tensor.untyped_storage().data_ptr() for tensor in tensors_among(values)}

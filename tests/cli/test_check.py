@@ -38,7 +38,7 @@ def replacing(target, replacement):
 
 def test_every_call_is_checked_on_every_backend(run):
     with installed("A2", omni=True):
-        status, table, text = run(["cann", "reference"])
+        status, table, text = run(["cann", "reference"], "--no-variants")
     assert status == 0
     assert set(table) == {(name, backend) for name in NAMED for backend in ("cann", "reference")}
     assert all(re.fullmatch(r"\d+% / \d+%", cell) for cell in table["grouped_matmul", "cann"])
@@ -56,6 +56,17 @@ def test_a_wrong_kernel_fails_the_check(run, op, cell):
     assert all(re.fullmatch(cell, found) for found in table["swiglu-no-limit", "cann"])
     assert re.search(r"- `swiglu-no-limit in bfloat16: backend cann: .* expected", text)
     assert text.endswith("0 agreed, 0 declined, 3 failed.\n")
+
+
+def test_a_kernel_that_is_wrong_only_for_an_expanded_cotangent_fails_the_check(run):
+    def wrong_for_a_constant(right):
+        return lambda d_y, *rest: right(d_y, *rest) * (2 if d_y.min() == d_y.max() else 1)
+
+    with installed("A2", adapt=replacing("npu_swiglu_backward", wrong_for_a_constant)):
+        assert run(["cann"], "swiglu-no-limit", "--no-variants")[0] == 0
+        status, _, text = run(["cann"], "swiglu-no-limit")
+    assert status == 1
+    assert "backend cann with expanded cotangents" in text
 
 
 def test_a_kernel_that_raises_does_not_end_the_check(run):

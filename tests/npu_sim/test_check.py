@@ -9,14 +9,14 @@ from hmops.cli import info, main
 from tests.npu_sim.stack import HOSTS, simulated
 
 
-def check(capsys):
-    status, text = main(["check", "--device", "npu"]), capsys.readouterr().out
+def check(capsys, *flags):
+    status, text = main(["check", "--device", "npu", *flags]), capsys.readouterr().out
     return status, set(re.findall(r"^\| \S+ +\| (\w+) +\|.*(?:%|WRONG)", text, re.MULTILINE)), text
 
 
 def test_every_backend_and_their_mixture(capsys):
     with simulated("A2"):
-        status, measured, text = check(capsys)
+        status, measured, text = check(capsys, "--no-variants")  # each would run Triton's interpreter again
     assert (status, measured) == (0, {"cann", "triton", "reference", "auto"}), text
     assert "npu: 1 x Ascend910B2" in text
     assert '- mode="reduce-overhead": declined' in text  # the simulation has no Inductor
@@ -41,6 +41,6 @@ def test_a_wrong_kernel_fails_it(capsys):
         torch_npu = sys.modules["torch_npu"]
         right = torch_npu.npu_mhc_post
         torch_npu.npu_mhc_post = lambda x, h_res, *others: right(x, h_res.mT.contiguous(), *others)
-        status, _, text = check(capsys)
+        status, _, text = check(capsys, "--no-variants")
     assert status == 1
     assert re.search(r"mhc_post.*WRONG", text)

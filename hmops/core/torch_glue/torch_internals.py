@@ -94,6 +94,7 @@ __all__ = [
     "set_grad_mode",
     "shares_storage",
     "single_level_functions_allowed",
+    "tensors_among",
     "traced_value",
     "tree_flatten",
     "tree_leaves",
@@ -120,6 +121,12 @@ def is_plain_eager(keyset: Any) -> bool:
 
 def view_root(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if tensor._base is None else tensor._base
+
+
+def tensors_among(args: Iterable[Any]) -> list[torch.Tensor]:
+    """An op's arguments nest only one list deep, so this needs no pytree, which is several times slower."""
+    flat = [item for arg in args for item in (arg if isinstance(arg, (list, tuple)) else (arg,))]
+    return [item for item in flat if isinstance(item, torch.Tensor)]
 
 
 def schema_of(op: OpOverload) -> str:

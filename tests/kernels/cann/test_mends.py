@@ -28,7 +28,7 @@ def draw():
 
 
 def check(op, *args, **kwargs):
-    check_backends(op, args, kwargs, backends=["cann"])
+    check_backends(op, args, kwargs, backends=["cann"], variants=False)
 
 
 @pytest.mark.parametrize(("rows", "inner", "columns"), list(itertools.product((1, 3), repeat=3)))
@@ -150,7 +150,7 @@ def test_a_declined_backward_goes_to_the_next_backend(draw, monkeypatch):
     monkeypatch.setitem(backends.ORDER, "cpu", ("cann",))
     x, *parameters, _ = projection_operands(draw, 3, width=48)
     with installed("950") as calls:
-        check_backends(hmops.mhc_pre, (x, *parameters, 4), backends=["auto"])
+        check_backends(hmops.mhc_pre, (x, *parameters, 4), backends=["auto"], variants=False)
     assert "npu_mhc_pre" in calls
     assert "npu_mhc_pre_backward" not in calls
 

@@ -18,5 +18,5 @@ def check_on_threads(op, *args, **kwargs):
 
     for count in THREAD_COUNTS:
         with threads(count):
-            check_backends(op, args, kwargs, backends=["cpu"])
+            check_backends(op, args, kwargs, backends=["cpu"], variants=False)
             torch.testing.assert_close(results(), results(), rtol=0, atol=0)

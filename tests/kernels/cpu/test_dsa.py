@@ -57,14 +57,16 @@ def step(tensors, lengths):
 def check(tensors, lengths):
     for tensor in tensors[:3]:
         tensor.requires_grad_()
-    check_backends(loss, tensors, lengths, backends=["cpu"])
+    check_backends(loss, tensors, lengths, backends=["cpu"], variants=False)
 
 
 @pytest.mark.parametrize("name", DOCUMENTS)
 def test_documents_around_the_edges(name):
     tensors, lengths = draw(DOCUMENTS[name])
-    check_backends(hmops.dsa_dense_indexer_lse, tensors[:3], lengths, backends=["cpu"])
-    check_backends(attention_lse_op, [*tensors[3:], *map(torch.tensor, lengths.values()), 0.3], backends=["cpu"])
+    check_backends(hmops.dsa_dense_indexer_lse, tensors[:3], lengths, backends=["cpu"], variants=False)
+    check_backends(
+        attention_lse_op, [*tensors[3:], *map(torch.tensor, lengths.values()), 0.3], backends=["cpu"], variants=False
+    )
     check(tensors, lengths)
 
 

@@ -71,7 +71,9 @@ def test_scores_and_slopes_are_accurate_relative_to_their_size(scoring_func):
 def test_few_and_many_tokens_and_rows_longer_than_a_strip(dtype, weight_dtype, tokens, top_k):
     hidden, weight = torch.randn(tokens, 1100).to(dtype), (0.03 * torch.randn(11, 1100)).to(weight_dtype)
     args = laid_out(hidden, "rows").requires_grad_(), weight.requires_grad_(), decisive_bias(11)
-    check_backends(routing_weights, args, {"top_k": top_k, "routed_scaling_factor": 1.5}, backends=["cpu"])
+    check_backends(
+        routing_weights, args, {"top_k": top_k, "routed_scaling_factor": 1.5}, backends=["cpu"], variants=False
+    )
 
 
 @pytest.mark.parametrize("scoring_func", SCORING_FUNCS)

@@ -28,9 +28,15 @@ def post_operands(tokens, n, depth, dtype=torch.float32):
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
 def test_blocks_and_chunks(dtype, shape):
     gamma = torch.randn(shape[1] * shape[2])
-    check_backends(hmops.mhc_pre, pre_operands(*shape, dtype), {"gamma": gamma, "sinkhorn_iters": 2}, backends=["cpu"])
-    check_backends(hmops.mhc_head, pre_operands(*shape, dtype, branches=1), backends=["cpu"])
-    check_backends(hmops.mhc_post, post_operands(*shape, dtype), backends=["cpu"])
+    check_backends(
+        hmops.mhc_pre,
+        pre_operands(*shape, dtype),
+        {"gamma": gamma, "sinkhorn_iters": 2},
+        backends=["cpu"],
+        variants=False,
+    )
+    check_backends(hmops.mhc_head, pre_operands(*shape, dtype, branches=1), backends=["cpu"], variants=False)
+    check_backends(hmops.mhc_post, post_operands(*shape, dtype), backends=["cpu"], variants=False)
 
 
 @pytest.mark.parametrize(
@@ -50,7 +56,9 @@ def test_sinkhorn_on_threads():
 @pytest.mark.parametrize("n", [1, 2, 3, 4, 5, 8, 17])
 @pytest.mark.parametrize("layout", ["rows", "transposed", "scattered"])
 def test_sinkhorn_moves_matrices_across_lanes(dtype, n, layout):
-    check_backends(hmops.sinkhorn, (laid_out(torch.randn(19, n, n).to(dtype), layout), 3), backends=["cpu"])
+    check_backends(
+        hmops.sinkhorn, (laid_out(torch.randn(19, n, n).to(dtype), layout), 3), backends=["cpu"], variants=False
+    )
 
 
 def test_sinkhorn_divides_by_a_subnormal_sum():

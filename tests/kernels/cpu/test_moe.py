@@ -24,7 +24,7 @@ def test_any_integers_are_sorted_stably(experts):
 def test_sums_of_few_and_many_rows_longer_than_a_chunk(dtype, top_k):
     permuted = laid_out(torch.randn(3 * top_k, 1061).to(dtype), "rows")
     args = permuted, torch.randperm(3 * top_k), torch.rand(3, top_k)
-    check_backends(hmops.moe_token_unpermute, args, backends=["cpu"])
+    check_backends(hmops.moe_token_unpermute, args, backends=["cpu"], variants=False)
 
 
 @pytest.mark.parametrize("layout", ["rows", "transposed"])

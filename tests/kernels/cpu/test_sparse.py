@@ -44,7 +44,9 @@ def test_threads_of_the_indexer():
 
 def test_subnormal_bfloat16_keys_count():
     query, key = (2.0**120 * torch.randn(1, 5, 2, 6)).bfloat16(), (2.0**-129 * torch.randn(1, 5, 1, 6)).bfloat16()
-    check_backends(hmops.dsa_sparse_attention, (query, key, None, None, None, 500.0, None, None), backends=["cpu"])
+    check_backends(
+        hmops.dsa_sparse_attention, (query, key, None, None, None, 500.0, None, None), backends=["cpu"], variants=False
+    )
     q, k = torch.full((1, 1, 1, 1), 2.0**120).bfloat16(), (2.0**-130 * torch.tensor([1, 3, 2])).bfloat16()
     assert hmops.dsa_indexer(q, k.view(1, 3, 1, 1), torch.ones(1, 1, 1), [1], [3], 3)[0].tolist() == [[[1, 2, 0]]]
 
