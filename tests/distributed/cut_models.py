@@ -164,6 +164,7 @@ def refusals():
     rank, (_, cut), inputs = dist.get_rank(), twins(shallow("deepseek_v32")[1]), batch(2, 8)
     for changed, message in [
         ({name: rows[:, rank:] for name, rows in inputs.items()}, r"input_ids is \[2, 8\] on the mesh's rank 0 and"),
+        ({name: rows[:, 8 * rank :] for name, rows in inputs.items()}, r"and \[2, 0\] on its rank 1"),
         ({"input_ids": inputs["input_ids"].roll(rank)}, "input_ids has other values"),
         ({"attention_mask": torch.ones(2, 8) if rank else None}, "attention_mask is absent"),
         ({"attention_mask": torch.ones(2, 1, 8, 8)}, "context_parallel needs the sparse attention"),

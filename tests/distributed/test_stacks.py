@@ -148,8 +148,6 @@ def test_ddp_as_the_manual_says(on_two_ranks, on_four_ranks):
 
 
 def _patching_a_distributed_model():
-    from transformers.distributed.expert_parallel import apply_expert_parallelism
-
     from hmops.integrations.transformers import patch
     from tests.integrations.tiny import batch, tiny_model
 
@@ -157,15 +155,7 @@ def _patching_a_distributed_model():
     expected = stock(**inputs).loss
     assert_close(patch(fully_shard(copy.deepcopy(stock), mesh=mesh_of(2)))(**inputs).loss, expected)
     with pytest.raises(ValueError, match="is a DTensor, expected a plain tensor"):
-        patch(distribute_module(copy.deepcopy(stock), mesh_of(2)))
-
-    plan, grid = stock.config.base_model_ep_plan, mesh_of(1, 2)
-    plan = {f"model.{name}".replace("*", str(i)): style for i in range(3) for name, style in plan.items()}
-    apply_expert_parallelism(stock, grid["ep"], grid["dp"], plan)
-    with pytest.raises(ValueError, match=r'Expert parallelism gave it that.*experts_implementation="hmops"'):
-        patch(stock)
-    stock.set_experts_implementation("hmops")
-    assert_close(stock(**inputs).loss, expected)
+        patch(distribute_module(copy.deepcopy(stock), mesh_of(2)), strict=True)
 
 
 def test_patching_a_distributed_model(on_two_ranks):

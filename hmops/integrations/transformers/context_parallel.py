@@ -75,6 +75,8 @@ def check_call(mesh: DeviceMesh, tokens: Tensor, arguments: Arguments) -> Tensor
     """Before any check that only some ranks might fail, which would leave the others waiting."""
     batch = {name: value if isinstance(value := arguments.get(name), Tensor) else None for name in _BATCH}
     agreement = check_same_batch(mesh, tokens.device, **batch)
+    if tokens.numel() == 0:
+        raise ValueError("context_parallel cannot cut a batch with no tokens")
     if arguments.get("cache") is not None:
         raise ValueError("context_parallel takes no cache: to generate, call `patch(model)` again without it")
     return agreement

@@ -132,7 +132,7 @@ class Survey:
             return None
         is_split = can_redirect(module)
         if "forward" in vars(module) and part_of(module) is None and not (is_split or is_dispatched(module)):
-            return f"has a forward of its own, which would hide its class's{_origin_of_forward(module)}"
+            return "has a forward of its own, which would hide its class's"
         if not part.fits(module):
             return f"holds {sorted(contents(module))}, which matches no part that hmops knows"
         for key, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
@@ -158,12 +158,6 @@ def _try(trial: DecoderTrial, assignment: Assignment) -> str | None:
         return None
     table: Table = {stock_class(module): part for module, part in assignment.items()}
     return trial(table)
-
-
-def _origin_of_forward(module: nn.Module) -> str:
-    if getattr(module, "_is_expert_parallel", False):
-        return '. Expert parallelism gave it that: load the model with experts_implementation="hmops" instead'
-    return ""
 
 
 def _is_plain(tensor: Tensor) -> bool:

@@ -47,7 +47,7 @@ class Decoder(Part):
     @deprecate_kwarg("past_key_values", "5.40.0", new_name="cache")
     def forward(self, hmops_loss: IndexerLoss | None = None, **arguments: Any) -> Any:
         tokens = _tokens(arguments)
-        if tokens is None or tokens.numel() == 0:
+        if tokens is None or (tokens.numel() == 0 and self.context_parallel is None):
             return super().forward(**arguments)
         return_dict, arguments["return_dict"] = arguments.get("return_dict"), True
         documents = self._find_documents(tokens, arguments)
