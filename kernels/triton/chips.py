@@ -7,6 +7,9 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from hmops.kernels.triton import schedules
+from hmops.kernels.triton.schedules import Schedules
+
 KIB = 1024
 USUAL_TOKENS = 4096  # tiles are chosen for this count, whatever the real one, so that one binary serves them all
 
@@ -28,7 +31,9 @@ class Chip:
     sorts_integers: bool  # Ascend sorts only floats on its cores, and integers on its slow AI CPU
     # In a kernel that also uses the cube, both of Ascend's vector cores would run an atomic on gathered rows.
     adds_beside_products: bool
-    options: Mapping[str, int]  # for the compiler
+    options: Mapping[str, int]  # for the compiler, unless a kernel's schedule has its own
+    schedules: Schedules
+    fused_dtypes: tuple[torch.dtype, ...] = (torch.bfloat16, torch.float16)  # float32 heads would not fit
 
     def vector_elements(self, bytes_each: int) -> int:
         """The largest tile if an element needs `bytes_each`, with temporaries and double buffers."""
@@ -65,10 +70,11 @@ def ascend(cube_cores: int) -> Chip:
         # Double buffering stays on chip. Between the cube and vector cores it is the work of cv-pipelining, a pass that
         # reads freed memory in ascendnpu-ir 1.2.0. With less to do, it seldom crashes.
         options={"limit_auto_multi_buffer_only_for_local_buffer": True},
+        schedules=schedules.ASCEND,
     )
 
 
-def gpu(multiprocessors: int, shared_bytes: int) -> Chip:
+def gpu(multiprocessors: int, shared_bytes: int, architecture: str = "sm_90") -> Chip:
     """Several programs on each multiprocessor to hide the latency of memory."""
     return Chip(
         vector_programs=4 * multiprocessors,
@@ -86,6 +92,7 @@ def gpu(multiprocessors: int, shared_bytes: int) -> Chip:
         adds_beside_products=True,
         # Left to choose its own limit, ptxas spills a few registers to fit one more program.
         options={"num_warps": 8, "num_stages": 2, "enable_fp_fusion": True, "maxnreg": 255},
+        schedules=schedules.of_gpu(architecture),
     )
 
 
@@ -102,7 +109,8 @@ def chip_of(device: torch.device) -> Chip:
     properties = driver.active.utils.get_device_properties(device.index)
     if device.type == "npu":
         return ascend(properties["num_aicore"])
-    return gpu(properties["multiprocessor_count"], properties["max_shared_mem"])
+    major, minor = torch.cuda.get_device_capability(device)
+    return gpu(properties["multiprocessor_count"], properties["max_shared_mem"], f"sm_{major}{minor}")
 
 
 def floor_power(count: int) -> int:

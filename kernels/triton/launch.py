@@ -12,6 +12,7 @@ from hmops.kernels.cann import vendor
 from hmops.kernels.interface import Spec
 from hmops.kernels.triton import chips, interpreter_with_bfloat16, loading
 from hmops.kernels.triton.device import tiles
+from hmops.kernels.triton.schedules import Schedule
 
 # Triton decides as it decorates a function. Its own were decorated when it was imported.
 INTERPRETED = hasattr(tiles.offset, "rewrite")
@@ -41,11 +42,20 @@ def chip_for(operand: Tensor | Spec) -> chips.Chip:
     return chips.chip_of(operand.device)
 
 
+def name_of(kernel: Any) -> str:
+    return f"{kernel.fn.__module__.rpartition('.')[2]}.{kernel.fn.__name__}"
+
+
+def schedule_of(kernel: Any, operand: Tensor | Spec) -> Schedule:
+    return chip_for(operand).schedules.get(name_of(kernel), Schedule())
+
+
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **named: Any) -> None:
     arguments = dict(zip(kernel.arg_names, args, strict=False)) | named
-    device = next(value.device for value in arguments.values() if isinstance(value, Tensor))
-    options = {} if INTERPRETED else chips.chip_of(device).options  # Triton 3.2's interpreter refuses them
-    submit(kernel, grid, device, {**arguments, **options})
+    operand = next(value for value in arguments.values() if isinstance(value, Tensor))
+    if not INTERPRETED:  # Triton 3.2's interpreter refuses options
+        arguments = {**chip_for(operand).options, **schedule_of(kernel, operand).options(), **arguments}
+    submit(kernel, grid, operand.device, arguments)
 
 
 def submit(kernel: Any, grid: tuple[int, ...], device: torch.device, arguments: dict[str, Any]) -> None:

@@ -9,6 +9,7 @@ from hmops.kernels.triton.chips import cover, tile_count
 from hmops.kernels.triton.device import moe as device
 from hmops.kernels.triton.launch import chip_for, launch
 from hmops.kernels.triton.operands import dense_wide, distinct, list_on, over_samples, rows_of, samples_of
+from hmops.kernels.triton.sorting import stable_order
 from hmops.reference.moe import dropped_last
 
 
@@ -43,24 +44,8 @@ def _follow_list(kernel: Any, tokens: Tensor, sorted_indices: Tensor, probs: Ten
     _move_rows(kernel, tokens, sorted_indices.shape[1], *args, *lists)
 
 
-def _argsort_as_floats(integers: Tensor) -> Tensor:
-    """A stable argsort of each row, exact for any integers.
-
-    Rounding to float32 keeps their order but makes ties above 2²⁴, which are broken by what the rounding left over.
-    """
-    keys = [integers.float()]
-    for _ in range(integers.element_size() // 4):
-        integers = integers - keys[-1].to(integers.dtype)
-        keys.append(integers.float())
-    order = keys.pop().argsort(dim=1, stable=True)
-    for key in reversed(keys):
-        order = order.gather(1, key.gather(1, order).argsort(dim=1, stable=True))
-    return order
-
-
 def moe_token_permute(tokens: Tensor, indices: Tensor, out: Any) -> None:
-    experts = dropped_last(distinct(indices)).flatten(1)
-    order = experts.argsort(dim=1, stable=True) if chip_for(tokens).sorts_integers else _argsort_as_floats(experts)
+    order = stable_order(dropped_last(distinct(indices)).flatten(1))
     slot_of_row = order.expand_as(out.sorted_indices).contiguous()
     _move_rows(device.permute_rows, tokens, order.shape[1], *out, *samples_of(tokens), slot_of_row)
 

@@ -5,6 +5,7 @@ import torch
 
 import hmops
 from tests.backends.harness import assert_values, assert_zero
+from tests.repeats import repeats
 
 # An empty document, one with more queries than keys, one with fewer, one with no key, one with no query, and padding.
 ENDS = [0, 5, 7, 8, 8], [0, 3, 9, 9, 11]
@@ -49,6 +50,7 @@ def test_nan_ranks_first_and_an_infinite_score_is_still_listed(on, weight, order
     assert indices.tolist() == [order]
 
 
+@repeats("a count of 50, for a long sort is slow to interpret", lambda target, count: target.slow and count > 50)
 @pytest.mark.parametrize("count", [1, 50, 200])
 def test_many_entries_with_many_ties(on, count):
     generator = torch.Generator().manual_seed(count)

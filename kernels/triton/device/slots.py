@@ -1,89 +1,111 @@
 # mypy: allow-untyped-defs
-"""Which keys each query of a band reads. The grid's second axis is the batch.
+"""Which keys each query reads. The grid's second axis is the batch.
 
-The keys of a batch row form a *bank*: a row of zeros, the entries, and then the window's tokens. A query's *slots* are
-rows of it, and an empty one is row 0. So no gather needs a mask, which Ascend would drop, and no NaN can get in.
+`visible` [batch, queries, 4] has, for each query, its document's first entry, how many entries it sees, its window's
+first token, and how many tokens that holds. The attention and the sparse loss know of documents only through it.
+Neither end of either span ever falls from one query to the next, so a key's readers are neighbours.
 """
 
 import triton
 import triton.language as tl
 
-from .dsa import in_batch, indexer_scores, next_document
-from .numerics import INFINITY
-from .tiles import first_turn, kernel, offset, positions, store_tile
+from .dsa import next_document
+from .tiles import first_turn, kernel, offset
 
-LARGEST = tl.constexpr(3.4028234663852886e38)
+
+@triton.jit
+def in_rows(base, row, rows, stride):
+    """Where one of this batch row's `rows` begins."""
+    return base + (offset(tl.program_id(1), rows) + row) * stride
+
+
+@triton.jit
+def load_visible(visible, query, queries):
+    own = in_rows(visible, query, queries, 4)
+    return tl.load(own), tl.load(own + 1), tl.load(own + 2), tl.load(own + 3)
+
+
+@triton.jit
+def _store_visible(own, first_entry, seen, first_token, recent):
+    tl.store(own, tl.cast(first_entry, tl.int32))
+    tl.store(own + 1, tl.cast(seen, tl.int32))
+    tl.store(own + 2, tl.cast(first_token, tl.int32))
+    tl.store(own + 3, tl.cast(recent, tl.int32))
+
+
+@kernel
+def find_visible(visible, query_ends, key_ends, documents, queries, keys, entries, window, ratio):
+    q_start, k_start, e_start = tl.cast(0, tl.int64), tl.cast(0, tl.int64), tl.cast(0, tl.int64)
+    for document in range(documents):
+        q_end, k_end, _ = next_document(query_ends, key_ends, document, documents, q_start, k_start, queries, keys)
+        for query in range(q_start + first_turn(q_start), q_end, tl.num_programs(0)):
+            tokens = tl.maximum(query + 1 + k_end - q_end - k_start, 0)
+            seen, recent = tl.minimum(tokens // ratio, entries - e_start), tl.minimum(tokens, window)
+            _store_visible(in_rows(visible, query, queries, 4), e_start, seen, k_start + tokens - recent, recent)
+        e_start = tl.minimum(e_start + (k_end - k_start) // ratio, entries)
+        q_start, k_start = q_end, k_end
+    for query in range(q_start + first_turn(q_start), queries, tl.num_programs(0)):  # padding
+        _store_visible(in_rows(visible, query, queries, 4), e_start, 0, k_start, 0)
+
+
+@triton.jit
+def readers(spans, first, stop, start, end, halvings):
+    """The queries in [first, stop) whose spans meet the rows [start, end), by bisection. Some may see nothing.
+
+    `spans` is this batch row's `visible`, or 2 further on for the window. There are fewer than 2^halvings queries.
+    """
+    before, through = first, first
+    for halving in range(halvings):
+        step = 1 << (halvings - 1 - halving)
+        last = spans + offset(tl.minimum(before + step, stop) - 1, 4)
+        before = tl.where(tl.load(last) + tl.load(last + 1) <= start, tl.minimum(before + step, stop), before)
+        last = spans + offset(tl.minimum(through + step, stop) - 1, 4)
+        through = tl.where(tl.load(last) < end, tl.minimum(through + step, stop), through)
+    return before, through
+
+
+@triton.jit
+def entry_slots(indices, top_k, entries):
+    """How many slots a query has for entries, if it sees so many."""
+    return entries if indices is None else tl.where(entries > 0, top_k, 0)
+
+
+@triton.jit
+def wanted_entries(indices, query, queries, top_k, slot, SLOTS: tl.constexpr):
+    """What SLOTS of a query's slots name, counted from its document's first entry. They need not be visible."""
+    i = tl.arange(0, SLOTS)
+    if indices is None:
+        wanted = slot + i
+    else:
+        wanted = tl.load(in_rows(indices, query, queries, top_k) + slot + i, i < tl.maximum(top_k - slot, 0), -1)
+    return wanted
 
 
 @triton.jit
 def _rows_below(wanted, count, first):
     """first + wanted where 0 <= wanted < count, else 0: in arithmetic, since Ascend compares integers one by one."""
-    count, first = tl.cast(count, tl.int32), tl.cast(first, tl.int32)
     wanted = tl.minimum(tl.maximum(wanted, -1), count)
     return tl.minimum(tl.minimum(wanted + 1, count - wanted), 1) * (first + wanted)
 
 
 @kernel
 def list_slots(
-    rows, counts, indices, query_ends, key_ends, documents, queries, keys, entries, band, band_rows,
-    slots, window, top_k, ratio, SLOTS: tl.constexpr,
+    rows, counts, visible, indices, queries, band, band_rows, slots, window_slots, top_k, SLOTS: tl.constexpr
 ):  # fmt: skip
-    """Fills each query's `rows` as far as its count, a multiple of SLOTS. `counts` comes as zeros."""
-    rows, counts, i = in_batch(rows, band_rows, slots), in_batch(counts, band_rows, 1), tl.arange(0, SLOTS)
-    q_start, k_start, dealt = tl.cast(0, tl.int64), tl.cast(0, tl.int64), tl.cast(0, tl.int64)
-    e_start = tl.cast(0, tl.int64)
-    for document in range(documents):
-        q_end, k_end, first = next_document(query_ends, key_ends, document, documents, q_start, k_start, queries, keys)
-        first, stop = tl.maximum(first, band), tl.minimum(q_end, band + band_rows)
-        for query in range(first + first_turn(dealt), stop, tl.num_programs(0)):
-            own, end = rows + offset(query - band, slots), query + 1 + k_end - q_end
-            visible, recent = tl.minimum((end - k_start) // ratio, entries - e_start), tl.minimum(end - k_start, window)
-            for j in range(0, window, SLOTS):
-                tl.store(own + j + i, _rows_below(j + i, recent, 1 + entries + end - recent), i < window - j)
-            listed = visible.to(tl.int32) if indices is None else tl.cast(top_k, tl.int32)
-            count = tl.cdiv(window + listed, SLOTS) * SLOTS
-            for j in range(0, count - window, SLOTS):
-                if indices is None:
-                    wanted = j + i
-                else:
-                    listing = in_batch(indices, queries, top_k) + offset(query, top_k)
-                    wanted = tl.load(listing + j + i, i < tl.maximum(top_k - j, 0), -1)
-                tl.store(own + window + j + i, _rows_below(wanted, visible, 1 + e_start), i < count - window - j)
-            tl.store(counts + (query - band), count)
-        dealt += tl.maximum(stop - first, 0)
-        e_start = tl.minimum(e_start + (k_end - k_start) // ratio, entries)
-        q_start, k_start = q_end, k_end
+    """For the staged kernels, which gather entries from a *bank*: a row of zeros, and then a batch row's entries.
 
-
-@kernel
-def score_entries(
-    scores, index_query, index_key, weights, query_ends, key_ends, documents, queries, keys, entries, band, band_rows,
-    slots, ratio, index_query_pitch, index_key_pitch, index_heads, index_width,
-    QUERIES: tl.constexpr, KEYS: tl.constexpr, INDEX_WIDTH: tl.constexpr, INDEX_PARTS: tl.constexpr,
-):  # fmt: skip
-    """`scores` [batch, band_rows, slots] comes as -inf, which then marks a hidden entry. NaN becomes the only +inf."""
-    index_query = in_batch(index_query, index_query_pitch, index_heads * index_width)
-    index_key, weights = in_batch(index_key, index_key_pitch, index_width), in_batch(weights, index_heads, queries)
-    scores = in_batch(scores, band_rows, slots)
-    q_start, k_start, dealt = tl.cast(0, tl.int64), tl.cast(0, tl.int64), tl.cast(0, tl.int64)
-    e_start = tl.cast(0, tl.int64)
-    for document in range(documents):
-        q_end, k_end, first = next_document(query_ends, key_ends, document, documents, q_start, k_start, queries, keys)
-        e_end, stop = tl.minimum(e_start + (k_end - k_start) // ratio, entries), tl.minimum(q_end, band + band_rows)
-        for i in range(tl.maximum(first, band), stop, QUERIES):
-            seen = i + 1 + k_end - q_end - k_start
-            tiles = tl.cdiv(tl.minimum((seen + QUERIES - 1) // ratio, e_end - e_start), KEYS)
-            for tile in range(first_turn(dealt), tiles, tl.num_programs(0)):
-                j = tile * KEYS
-                found = indexer_scores(
-                    index_query, index_key, weights, i, stop, e_start + j, e_end, queries, index_heads, index_width,
-                    QUERIES, KEYS, INDEX_WIDTH, INDEX_PARTS,
-                )  # fmt: skip
-                found = tl.where(found == found, tl.minimum(tl.maximum(found, -LARGEST), LARGEST), INFINITY)
-                reach = positions(QUERIES) + tl.minimum(seen - j * ratio, KEYS * ratio).to(tl.float32)
-                visible = ((positions(KEYS) + 1) * ratio)[None, :] <= reach[:, None]
-                store_tile(
-                    scores, slots, i - band, stop - band, j, e_end - e_start, tl.where(visible, found, -INFINITY)
-                )
-            dealt += tiles
-        q_start, k_start, e_start = q_end, k_end, e_end
+    `rows` [batch, band_rows, slots] is 0 for an empty slot. So no gather needs a mask, which Ascend would drop, and no
+    NaN can get in. The first `window_slots` are the window's, and the others name rows of the bank. `counts` tells
+    where each query's filled slots end, in whole tiles.
+    """
+    i = tl.arange(0, SLOTS)
+    for t in range(tl.program_id(0), band_rows, tl.num_programs(0)):
+        first_entry, seen, _, recent = load_visible(visible, band + t, queries)
+        own = in_rows(rows, t, band_rows, slots)
+        for j in range(0, window_slots, SLOTS):
+            tl.store(own + j + i, _rows_below(j + i, recent, 1))
+        for j in range(0, slots - window_slots, SLOTS):
+            wanted = wanted_entries(indices, band + t, queries, top_k, j, SLOTS)
+            tl.store(own + window_slots + j + i, _rows_below(wanted, seen, 1 + first_entry))
+        count = window_slots + tl.cdiv(entry_slots(indices, top_k, seen), SLOTS) * SLOTS
+        tl.store(in_rows(counts, t, band_rows, 1), tl.minimum(count, slots))

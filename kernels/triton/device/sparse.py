@@ -1,22 +1,18 @@
 # mypy: allow-untyped-defs
-"""What sparse attention and its loss do between their products. The arrays are as in gathered.py."""
+"""What the staged attention and loss do between their products. The arrays are as in gathered.py."""
 
 import triton
 import triton.language as tl
 
-from .gathered import in_rows
 from .numerics import INFINITY, relu
+from .slots import in_rows
+from .softmax import add_logits, divergence_terms, inverse_of, over_lanes, reported_maximum, shift_of, softmax_step
 from .tiles import kernel, load_tile, load_vector, offset, positions, store_tile, store_vector
 
 
 @triton.jit
 def _live(rows, j, SLOTS: tl.constexpr):
     return tl.load(rows + j + tl.arange(0, SLOTS)).to(tl.float32) > 0
-
-
-@triton.jit
-def _shift(top):
-    return tl.where(top == -INFINITY, 0.0, top)
 
 
 @triton.jit
@@ -32,56 +28,48 @@ def _logits(dots, slots, head, heads, j, live, scale, HEADS: tl.constexpr):
 
 @kernel
 def softmax(
-    dots, d_probabilities, maximum, exp_sum, d_sinks, sinks, rows, counts, queries, band, band_rows, slots,
-    heads, scale, HEADS: tl.constexpr, SLOTS: tl.constexpr,
+    probabilities, d_dots, maximum, exp_sum, means, sink_terms, dots, d_probabilities, sinks, rows, counts,
+    queries, band, band_rows, slots, heads, scale, HEADS: tl.constexpr, SLOTS: tl.constexpr,
 ):  # fmt: skip
-    """Replaces the dots by probabilities. Backward also replaces their gradient by that of the dots."""
+    """Fills `probabilities`, in the keys' dtype, and the statistics.
+
+    Given `d_probabilities`, it fills `d_dots` alike, Σ p·dp in `means`, and the terms of the sinks' gradient instead.
+    """
     tiles = tl.cdiv(heads, HEADS)
     for task in range(tl.program_id(0), band_rows * tiles, tl.num_programs(0)):
         t, head = task // tiles, task % tiles * HEADS
         count, chosen = tl.load(in_rows(counts, t, band_rows, 1)), in_rows(rows, t, band_rows, slots)
-        own = in_rows(dots, t, band_rows, offset(heads, slots))
-        if d_probabilities is not None:
-            seeds = in_rows(d_probabilities, t, band_rows, offset(heads, slots))
+        own, own_heads = in_rows(0, t, band_rows, offset(heads, slots)), in_rows(0, band + t, queries, heads)
         sink = load_vector(in_rows(sinks, 0, 1, heads), head, heads, HEADS)
-        top, total, mean = sink, tl.exp(sink - _shift(sink)), tl.zeros((HEADS,), tl.float32)
+        top, total, mean = sink, tl.exp(sink - shift_of(sink)), tl.zeros((HEADS,), tl.float32)
         for j in range(0, count, SLOTS):
             live = _live(chosen, j, SLOTS)
-            logits = _logits(own, slots, head, heads, j, live, scale, HEADS)
-            new_top = tl.maximum(top, tl.max(logits, 1))
-            weights, decay = tl.exp(logits - _shift(new_top)[:, None]), tl.exp(top - _shift(new_top))
-            top, total = new_top, total * decay + tl.sum(weights, 1)
+            top, weights, decay = softmax_step(top, _logits(dots + own, slots, head, heads, j, live, scale, HEADS), 1)
+            total = total * decay + tl.sum(weights, 1)
             if d_probabilities is not None:
-                mean = mean * decay + tl.sum(weights * _live_tile(seeds, slots, head, heads, j, live, HEADS), 1)
-        share = tl.where(total == 0, 0.0, 1 / total)
+                d_p = _live_tile(d_probabilities + own, slots, head, heads, j, live, HEADS)
+                mean = mean * decay + tl.sum(weights * d_p, 1)
+        share = inverse_of(total)
         mean *= share
         for j in range(0, count, SLOTS):
             live = _live(chosen, j, SLOTS)
-            weights = tl.exp(_logits(own, slots, head, heads, j, live, scale, HEADS) - _shift(top)[:, None])
+            weights = tl.exp(_logits(dots + own, slots, head, heads, j, live, scale, HEADS) - shift_of(top)[:, None])
             p = tl.where(live[None, :], weights * share[:, None], 0.0)
-            store_tile(own, slots, head, heads, j, slots, p)
+            store_tile(probabilities + own, slots, head, heads, j, slots, p)
             if d_probabilities is not None:
-                gap = _live_tile(seeds, slots, head, heads, j, live, HEADS) - mean[:, None]
-                store_tile(seeds, slots, head, heads, j, slots, tl.where(live[None, :], scale * p * gap, 0.0))
+                gap = _live_tile(d_probabilities + own, slots, head, heads, j, live, HEADS) - mean[:, None]
+                store_tile(d_dots + own, slots, head, heads, j, slots, tl.where(live[None, :], scale * p * gap, 0.0))
         if d_probabilities is None:
-            top = tl.where(total == total, top, total)  # tl.max passes over NaN
-            store_vector(in_rows(maximum, band + t, queries, heads), head, heads, top)
-            store_vector(in_rows(exp_sum, band + t, queries, heads), head, heads, total)
+            store_vector(maximum + own_heads, head, heads, reported_maximum(top, total))
+            store_vector(exp_sum + own_heads, head, heads, total)
         else:
-            sunk = tl.exp(sink - _shift(top)) * share
-            store_vector(in_rows(d_sinks, band + t, queries, heads), head, heads, -mean * sunk)
+            store_vector(means + own_heads, head, heads, mean)
+            store_vector(sink_terms + own_heads, head, heads, -mean * (tl.exp(sink - shift_of(top)) * share))
 
 
 @triton.jit
 def _real(head, heads, HEADS: tl.constexpr):
     return positions(HEADS)[:, None] < tl.cast(heads - head, tl.float32)
-
-
-@triton.jit
-def _fold(top, total, logs):
-    """One step of each column's running maximum and sum of exponentials."""
-    new_top = tl.maximum(top, tl.max(logs, 0))
-    return new_top, total * tl.exp(top - _shift(new_top)) + tl.sum(tl.exp(logs - _shift(new_top)[None, :]), 0)
 
 
 @triton.jit
@@ -95,26 +83,14 @@ def _slot_logs(
         logs = scale * load_tile(dots, slots, head, heads, j, slots, HEADS, live.shape[0])
         logs -= load_vector(maximum, head, heads, HEADS)[:, None]
         logs -= tl.log(load_vector(exp_sum, head, heads, HEADS))[:, None]
-        top, total = _fold(top, total, tl.where(_real(head, heads, HEADS), logs, -INFINITY))
+        top, shares, decay = softmax_step(top, tl.where(_real(head, heads, HEADS), logs, -INFINITY), 0)
+        total = total * decay + tl.sum(shares, 0)
     scores = tl.zeros(live.shape, tl.float32)
     for head in range(0, index_heads, INDEX_HEADS):
         tile = load_tile(index_dots, slots, head, index_heads, j, slots, INDEX_HEADS, live.shape[0])
         w = load_vector(weights, head, index_heads, INDEX_HEADS)
         scores += tl.sum(w[:, None] * relu(tile), 0)
     return tl.where(live, top + tl.log(total), -INFINITY), tl.where(live, scores, -INFINITY)
-
-
-@triton.jit
-def _add_logs(top, total, logs):
-    new_top = tl.maximum(top, logs)
-    return new_top, total * tl.exp(top - _shift(new_top)) + tl.exp(logs - _shift(new_top))
-
-
-@triton.jit
-def _over_lanes(top, total):
-    """The maximum and the logarithm of the sum, each in a vector of one."""
-    peak = tl.max(top[None, :], 1)
-    return peak, tl.log(tl.sum((total * tl.exp(top - peak))[None, :], 1))
 
 
 @kernel
@@ -136,20 +112,19 @@ def divergence(
             masses, scores = _slot_logs(
                 teacher, top, total, heads, scale, student, w, index_heads, slots, j, live, HEADS, INDEX_HEADS
             )
-            p_top, p_total = _add_logs(p_top, p_total, masses)
-            y_top, y_total = _add_logs(y_top, y_total, scores)
-        p_peak, p_norm = _over_lanes(p_top, p_total)
-        y_peak, y_norm = _over_lanes(y_top, y_total)
+            p_top, p_total = add_logits(p_top, p_total, masses)
+            y_top, y_total = add_logits(y_top, y_total, scores)
+        p_peak, p_norm = over_lanes(p_top, p_total)
+        y_peak, y_norm = over_lanes(y_top, y_total)
         terms = tl.zeros((SLOTS,), tl.float32)
         for j in range(0, count, SLOTS):
             live = _live(chosen, j, SLOTS)
             masses, scores = _slot_logs(
                 teacher, top, total, heads, scale, student, w, index_heads, slots, j, live, HEADS, INDEX_HEADS
             )
-            log_p, log_y = masses - p_peak - p_norm, scores - y_peak - y_norm
-            p = tl.exp(log_p)
-            terms += tl.where(live, p * (tl.where(p == 0, 0.0, log_p) - log_y), 0.0)
-            store_vector(in_rows(d_scores, t, band_rows, slots), j, slots, tl.where(live, tl.exp(log_y) - p, 0.0))
+            slot_terms, gaps = divergence_terms(masses - p_peak - p_norm, scores - y_peak - y_norm, live)
+            terms += slot_terms
+            store_vector(in_rows(d_scores, t, band_rows, slots), j, slots, gaps)
         tl.store(in_rows(kl, band + t, queries, 1), tl.sum(terms))
 
 

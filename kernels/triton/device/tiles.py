@@ -6,7 +6,8 @@ import triton.language as tl
 
 # Triton compiles afresh for an integer that is 1, or a multiple of 16, unless told not to. These change between steps.
 _COUNTS = ["samples", "tokens", "groups", "documents", "queries", "keys", "band", "band_rows"]
-_COUNTS += ["entries", "bank_rows", "window"]
+_COUNTS += ["entries", "window", "first", "count", "pieces", "halvings"]
+_COUNTS += [f"{name}_rows" for name in ("bank", "entry", "window", "key", "target")]
 _COUNTS += [f"{name}_pitch" for name in ("index_query", "index_key", "query", "key", "query_rope", "key_rope")]
 kernel = triton.jit(do_not_specialize=_COUNTS)
 

@@ -1,5 +1,15 @@
-"""DeepSeek sparse attention. These files launch the kernels of device/{dsa,slots,gathered,sparse,compress}.py."""
+"""DeepSeek sparse attention. The attention and its loss each have fused kernels for CUDA, and stages for any chip."""
 
-from hmops.kernels.triton.dsa import attention, compress, dense_loss, indexer, sparse_loss
+from hmops.kernels.triton.dsa import (
+    compress,
+    dense_loss,
+    fused_attention,
+    fused_loss,
+    indexer,
+    staged_attention,
+    staged_loss,
+)
 
-KERNELS = compress.KERNELS | indexer.KERNELS | attention.KERNELS | sparse_loss.KERNELS | dense_loss.KERNELS
+_FUSED, _STAGED = fused_attention.KERNELS | fused_loss.KERNELS, staged_attention.KERNELS | staged_loss.KERNELS
+KERNELS = {name: [_FUSED[name], _STAGED[name]] for name in _STAGED} | compress.KERNELS | indexer.KERNELS
+KERNELS |= dense_loss.KERNELS

@@ -53,6 +53,17 @@ def longest_document(query: Tensor, key_lengths: Tensor | None) -> int:
     return max((end - start for row in key_lengths.tolist() for start, end in _rising_pairs(row)), default=0)
 
 
+def longest_lead(query_lengths: Tensor | None, key_lengths: Tensor | None) -> int:
+    """Likewise, a bound on how many more key tokens than i + 1 the query in row i has seen."""
+    if query_lengths is None or key_lengths is None:
+        return 0
+    if not (query_lengths.is_cpu and key_lengths.is_cpu):
+        return MOST_KEY_TOKENS
+    rows = zip(query_lengths.tolist(), key_lengths.tolist(), strict=True)
+    pairs = (pair for q, k in rows for pair in zip(_rising_pairs(q), _rising_pairs(k), strict=True))
+    return max((k_end - k_start - q_end for (_, q_end), (k_start, k_end) in pairs), default=0)
+
+
 def _rising_pairs(ends: list[int]) -> Iterator[tuple[int, int]]:
     return itertools.pairwise(itertools.accumulate(ends, max, initial=0))
 
@@ -94,8 +105,9 @@ def most_tiles(tokens: int, side: int, lengths: Tensor | None) -> int:
     return tile_count(tokens, side) + (0 if lengths is None else lengths.shape[1] - 1)
 
 
-def batch_grid(query: Tensor, tiles: int) -> tuple[int, int]:
-    return min(chip_for(query).matrix_programs, tiles, _MOST_PROGRAMS // len(query)), len(query)
+def batch_grid(query: Tensor, tiles: int, vector: bool = False) -> tuple[int, int]:
+    programs = chip_for(query).vector_programs if vector else chip_for(query).matrix_programs
+    return min(programs, tiles, _MOST_PROGRAMS // len(query)), len(query)
 
 
 def declines_batch(query: Spec, **_: Any) -> str | None:

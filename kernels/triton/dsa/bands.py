@@ -1,6 +1,6 @@
-"""The sparse ops' products, a band of queries at a time, which keeps their scratch memory within O(T·K)."""
+"""The staged products, a band of queries at a time, which keeps their scratch memory within O(T·K)."""
 
-import warnings
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,144 +8,154 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hmops.kernels.triton.chips import fit, floor_power, tile_count
+from hmops.kernels.triton.chips import fit, tile_count
 from hmops.kernels.triton.device import gathered
-from hmops.kernels.triton.device.slots import list_slots
-from hmops.kernels.triton.dsa.arguments import batch_grid, entry_arguments, longest_document
-from hmops.kernels.triton.launch import chip_for, launch
+from hmops.kernels.triton.device.key_sums import add_terms
+from hmops.kernels.triton.dsa.arguments import batch_grid
+from hmops.kernels.triton.dsa.key_sums import add_in_order, must_add_in_order, runs_of_terms
+from hmops.kernels.triton.dsa.slots import SLOTS, Slots, band_ranges
+from hmops.kernels.triton.launch import chip_for, launch, schedule_of
 
-SLOTS = 64  # a query's count of slots is a multiple of this
 HEADS = 32  # of a tile of elementwise work
-_WIDEST = 128
-_LOWEST_BAND, _USUAL_SLOTS = 256, 2048
+_WIDEST_EXACT = 128  # of a tile that is float32, or meets one
 
 
-def whole_tiles(count: int, tile: int = SLOTS) -> int:
-    return tile_count(count, tile) * tile
-
-
-def band_ranges(queries: int, slots: int, heads: int) -> Iterator[range]:
-    """An array of a band holds about as much as one of [queries, slots], but has queries enough for every core."""
-    height = max(_LOWEST_BAND, floor_power(queries * min(slots, _USUAL_SLOTS) // (heads * slots)))
-    for first in range(0, queries, height):
-        yield range(first, min(first + height, queries))
-
-
-def bank_of(*parts: Tensor | None) -> Tensor:
+def bank_of(keys: Tensor | None) -> Tensor | None:
     """[batch, 1 + rows, width in whole tiles], as device/slots.py describes it."""
-    keys = torch.cat([part[:, :, 0] for part in parts if part is not None], 1)
-    return F.pad(keys, (0, -keys.shape[2] % fit(keys.shape[2], _WIDEST), 1, 0)).contiguous()
+    if keys is None:
+        return None
+    kernels = gathered.dots, gathered.weigh, gathered.scatter
+    widest = max(schedule_of(kernel, keys).width for kernel in kernels)
+    return F.pad(keys[:, :, 0], (0, -keys.shape[3] % fit(keys.shape[3], widest), 1, 0)).contiguous()
 
 
-def gradient_bank(op: str, bank: Tensor) -> Tensor:
-    if torch.are_deterministic_algorithms_enabled():
-        message = (
-            f"{op} sums the keys' gradient with atomics on the triton backend, so it is not deterministic, as "
-            "torch.use_deterministic_algorithms asks. Pass that warn_only=True, or use hmops.backend('reference')."
-        )
-        if not torch.is_deterministic_algorithms_warn_only_enabled():
-            raise RuntimeError(message)
-        if not bank.is_cpu:  # where one program runs after another
-            warnings.warn(message, stacklevel=2)
-    return torch.zeros_like(bank, dtype=torch.float32)
-
-
-def copy_rows(gradient: Tensor | None, bank: Tensor | None, first: int) -> None:
-    """Fills a keys' gradient from a `gradient_bank`, in which so many keys come first."""
-    if gradient is not None and bank is not None:
-        gradient[:, :, 0] = bank[:, 1 + first : 1 + first + gradient.shape[1], : gradient.shape[3]]
+def gradient_bank(bank: Tensor | None) -> Tensor | None:
+    return None if bank is None else torch.zeros_like(bank, dtype=torch.float32)
 
 
 class Band:
-    """Some queries of every batch row, with their slots. `arguments` are those that every kernel over it takes."""
+    """Some queries of every batch row, with their slots."""
 
-    def __init__(self, query: Tensor, slots: int, queries: range) -> None:
-        self.query, self.first, self.height, self.slots = query, queries.start, len(queries), slots
-        rows = query.new_empty((len(query), self.height, slots), dtype=torch.int32)
-        counts = query.new_zeros((len(query), self.height), dtype=torch.int32)
-        self.arguments: dict[str, Any] = {"rows": rows, "counts": counts, "queries": query.shape[1], "slots": slots}
-        self.arguments |= {"band": self.first, "band_rows": self.height}
+    def __init__(self, query: Tensor, slots: Slots, queries: range) -> None:
+        self.query, self.slots = query, slots
+        self.queries, self.rows, self.counts = slots.listed(queries)
 
-    def array(self, *axes: int) -> Tensor:
-        return self.query.new_empty((len(self.query), self.height, *axes, self.slots), dtype=torch.float32)
+    def array(self, *axes: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        """With a margin at either end, into which `window_gradients` may read."""
+        shape = *self.counts.shape, *axes, self.rows.shape[2]
+        return self.query.new_empty(math.prod(shape) + 2 * SLOTS, dtype=dtype)[SLOTS:-SLOTS].view(shape)
 
     def launch(self, kernel: Any, tasks: int, *args: Any, **named: Any) -> None:
-        """With so many `tasks` for each query."""
-        launch(kernel, batch_grid(self.query, self.height * tasks), *args, **self.arguments | named)
+        """With so many `tasks` for each query, and with whatever the kernel asks to know of the band."""
+        known = {
+            "rows": self.rows,
+            "counts": self.counts,
+            "visible": self.slots.visible,
+            "queries": self.query.shape[1],
+            "band": self.queries.start,
+            "band_rows": len(self.queries),
+            "slots": self.rows.shape[2],
+            "window_slots": self.slots.window_slots,
+        }
+        asked = {name: value for name, value in known.items() if name in kernel.arg_names}
+        launch(kernel, batch_grid(self.query, len(self.queries) * tasks), *args, **asked, **named)
 
-    def dots(self, left: Tensor, width: int, bank: Tensor, rope: Tensor | None = None, rope_bank: Any = None) -> Tensor:
+    def dots(
+        self,
+        left: Tensor,
+        width: int,
+        bank: Tensor | None,
+        window_kv: Tensor | None = None,
+        rope: Tensor | None = None,
+        rope_bank: Tensor | None = None,
+    ) -> Tensor:
         """Of the first `width` channels of `left`."""
-        heads, depth = left.shape[2], min(_WIDEST, chip_for(left).depth(left.dtype))
-        result, tile = self.array(heads), fit(heads, 64)
-        rope_width, rope_bank_width = (0, 0) if rope is None else (rope.shape[3], rope_bank.shape[2])
+        heads, most = left.shape[2], schedule_of(gathered.dots, left)
+        if left.dtype == torch.float32:
+            most = most._replace(heads=64, width=min(_WIDEST_EXACT, chip_for(left).wide_depth))
+        if window_kv is not None and bank is not None:  # each kind of key has buffers of its own
+            most = most._replace(heads=64)
+        result, tile = self.array(heads), fit(heads, most.heads)
+        rope_width = 0 if rope is None else rope.shape[3]
         self.launch(
-            gathered.dots, tile_count(heads, tile), result, left, bank, rope, rope_bank, **_sizes(bank, heads, width),
-            stride=left.shape[3], rope_width=rope_width, rope_bank_width=rope_bank_width,
-            HEADS=tile, SLOTS=SLOTS, WIDTH=fit(width, depth), ROPE_WIDTH=fit(rope_width, depth),
+            gathered.dots, tile_count(heads, tile), result, left, bank, rope, rope_bank, window_kv,
+            bank_rows=_size(bank, 1), window_rows=_size(window_kv, 1), heads=heads, stride=left.shape[3], width=width,
+            bank_width=_size(bank, 2), rope_width=rope_width, rope_bank_width=_size(rope_bank, 2),
+            HEADS=tile, SLOTS=SLOTS, WIDTH=fit(width, most.width), ROPE_WIDTH=fit(rope_width, min(most.width, 64)),
         )  # fmt: skip
         return result
 
-    def weigh(self, result: Tensor, width: int, weights: Tensor, bank: Tensor) -> None:
+    def weigh(
+        self, result: Tensor, width: int, weights: Tensor, bank: Tensor | None, window_kv: Tensor | None = None
+    ) -> None:
         """Into the first `width` channels of `result`."""
-        heads = result.shape[2]
-        tiles = {"HEADS": fit(heads, 32), "SLOTS": _depth(bank, SLOTS), "WIDTH": fit(width, _WIDEST)}
-        tasks = tile_count(heads, tiles["HEADS"]) * tile_count(width, tiles["WIDTH"])
-        sizes = _sizes(bank, heads, width)
-        self.launch(gathered.weigh, tasks, result, weights, bank, stride=result.shape[3], **sizes, **tiles)
+        heads, most = result.shape[2], schedule_of(gathered.weigh, result)
+        if weights.dtype == torch.float32:
+            keys = window_kv if bank is None else bank
+            most = most._replace(slots=_exact_depth(keys, SLOTS), width=_WIDEST_EXACT)
+            most = most if _is_split(keys) and chip_for(result).adds_beside_products else most._replace(heads=32)
+        head_tile, width_tile = fit(heads, most.heads), fit(width, most.width)
+        self.launch(
+            gathered.weigh, tile_count(heads, head_tile) * tile_count(width, width_tile), result, weights, bank,
+            window_kv, bank_rows=_size(bank, 1), window_rows=_size(window_kv, 1), heads=heads, stride=result.shape[3],
+            width=width, bank_width=_size(bank, 2), HEADS=head_tile, SLOTS=most.slots, WIDTH=width_tile,
+        )  # fmt: skip
 
     def scatter(self, bank: Tensor, weights: Tensor, factors: Tensor, more: tuple[Any, Any] = (None, None)) -> None:
-        heads, width = factors.shape[2:]
-        tile, sizes = fit(width, _WIDEST), _sizes(bank, heads, width)
-        named = {"more_stride": 0 if more[1] is None else more[1].shape[3], **sizes}
-        named |= {"HEADS": fit(heads, _depth(factors, 32)), "WIDTH": tile}
-        named["SLOTS"] = 32 if chip_for(bank).adds_beside_products else SLOTS  # atomics' addresses need registers
-        if chip_for(bank).adds_beside_products:
-            tiles = tile_count(width, tile)
+        """Adds weightsᵀ·factors, and the same of `more`, to the entries' gradient."""
+        (heads, width), most = factors.shape[2:], schedule_of(gathered.scatter, bank)
+        if weights.dtype == torch.float32:
+            most = most._replace(heads=_exact_depth(factors, 32), width=min(most.width, _WIDEST_EXACT))
+        tile, in_order = fit(width, most.width), must_add_in_order(bank)
+
+        def products(terms: Tensor | None, run: range) -> None:
             self.launch(
-                gathered.scatter, tiles, bank, None, weights, factors, *more, first_column=0, tiles=tiles, **named
-            )
-            return
-        terms = self.array(tile)
-        for column in range(0, width, tile):
-            self.launch(
-                gathered.scatter, 1, bank, terms, weights, factors, *more, first_column=column, tiles=1, **named
-            )
-            self.launch(
-                gathered.add_terms, 1, bank, terms, bank_rows=bank.shape[1], bank_width=bank.shape[2], column=column,
-                SLOTS=SLOTS, WIDTH=tile,
+                gathered.scatter, self.slots.entry_slots // SLOTS, bank, terms, weights, factors, *more,
+                first=run.start, count=len(run), bank_rows=bank.shape[1], heads=heads, more_stride=_size(more[1], 3),
+                width=width, bank_width=bank.shape[2], HEADS=fit(heads, most.heads), SLOTS=SLOTS, WIDTH=tile,
             )  # fmt: skip
 
+        if chip_for(bank).adds_beside_products and not in_order:
+            return products(None, range(len(self.queries)))
+        for run in runs_of_terms(range(len(self.queries)), bank.shape[2]):
+            terms = bank.new_empty((len(bank), len(run), self.slots.entry_slots, bank.shape[2]))
+            products(terms, run)
+            if in_order:
+                add_in_order(self.rows[:, run.start : run.stop, self.slots.window_slots :], (terms, bank))
+            else:
+                self.launch(
+                    add_terms, 1, bank, terms, first=run.start, count=len(run), bank_rows=bank.shape[1], width=width,
+                    bank_width=bank.shape[2], SLOTS=schedule_of(add_terms, bank).slots, WIDTH=tile,
+                )  # fmt: skip
+            del terms  # before the next is allocated
 
-def _sizes(bank: Tensor, heads: int, width: int) -> dict[str, int]:
-    return {"bank_rows": bank.shape[1], "bank_width": bank.shape[2], "heads": heads, "width": width}
+    def add_window_gradients(
+        self, d_window: Tensor, d_dots: Tensor, probabilities: Tensor, d_output: Tensor, means: Tensor
+    ) -> None:
+        (heads, width), most = self.query.shape[2:], schedule_of(gathered.window_gradients, d_window)
+        self.launch(
+            gathered.window_gradients, 1, d_window, d_dots, self.query, probabilities, d_output, means,
+            window_rows=d_window.shape[1], heads=heads, width=width, halvings=len(self.queries).bit_length(),
+            HEADS=fit(heads, min(most.heads, chip_for(d_window).depth(d_dots.dtype))), SLOTS=SLOTS,
+            WIDTH=fit(width, most.width),
+        )  # fmt: skip
 
 
-def _depth(narrow: Tensor, most: int) -> int:
-    """Of a product with a float32 tile, which only beside bfloat16 is split for the matrix units."""
-    return most if narrow.dtype == torch.bfloat16 else min(most, chip_for(narrow).wide_depth)
+def _size(tensor: Tensor | None, axis: int) -> int:
+    return 0 if tensor is None else tensor.shape[axis]
 
 
-def bands(
-    query: Tensor,
-    entries: Tensor | None,
-    topk_indices: Tensor | None,
-    query_lengths: Tensor | None,
-    key_lengths: Tensor | None,
-    ratio: int,
-    heads: int,
-    window_kv: Tensor | None = None,
-    sliding_window: int | None = None,
-) -> Iterator[Band]:
-    """Of all queries, with their slots listed. `heads` is the most that an array of a band will have."""
-    entry_rows, longest = 0 if entries is None else entries.shape[1], longest_document(query, key_lengths)
-    window = 0 if window_kv is None else min(sliding_window or 0, window_kv.shape[1], longest)
-    top_k = 0
-    if topk_indices is not None:
-        narrow = topk_indices if topk_indices.dtype == torch.int32 else topk_indices.clamp(-1, entry_rows).int()
-        topk_indices, top_k = narrow.contiguous(), topk_indices.shape[3]
-    documents = entry_arguments(query, entry_rows, query_lengths, key_lengths, ratio, window_kv)
-    slots = whole_tiles(max(1, window + (top_k or min(entry_rows, longest // ratio))))
-    for queries in band_ranges(query.shape[1], slots, max(heads, fit(query.shape[3], _WIDEST))):
-        band = Band(query, slots, queries)
-        band.launch(list_slots, 1, indices=topk_indices, top_k=top_k, window=window, SLOTS=SLOTS, **documents)
-        yield band
+def _is_split(narrow: Any) -> bool:
+    """Whether a float32 tile is split for the matrix units when it meets this one."""
+    return narrow.dtype == torch.bfloat16
+
+
+def _exact_depth(narrow: Any, most: int) -> int:
+    return most if _is_split(narrow) else min(most, chip_for(narrow).wide_depth)
+
+
+def bands(query: Tensor, slots: Slots, heads: int) -> Iterator[Band]:
+    """Of all queries. `heads` is the most that an array of a band will have."""
+    widest = max(heads, fit(query.shape[3], _WIDEST_EXACT))
+    for queries in band_ranges(query.shape[1], slots.window_slots + slots.entry_slots, widest):
+        yield Band(query, slots, queries)

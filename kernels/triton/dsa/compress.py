@@ -1,4 +1,4 @@
-"""The compressor. One device kernel serves both directions."""
+"""The compressor: one kernel forward, and backward one more and a sum for the bias."""
 
 from typing import Any
 
@@ -13,35 +13,28 @@ from hmops.kernels.triton.launch import chip_for, launch
 from hmops.kernels.triton.operands import dense_wide, list_on
 
 
-def _pool(
-    kv: Tensor,
-    gate: Tensor,
-    bias: Tensor,
-    ends: Tensor | None,
-    overlap: bool,
-    pooled: Tensor,
-    positions: Tensor | None = None,
-    gradients: tuple[Tensor | None, ...] = (None, None, None),
-) -> None:
-    """It fills `pooled` and `positions`, or takes `pooled` as the cotangent and fills the `gradients`."""
-    ratio, (entries, width), chip = bias.shape[1], pooled.shape[1:], chip_for(kv)
-    rows = min(cover(ratio, 2), 32)
-    # Large groups are few, so they need narrow tiles to give every core work.
-    widest = min(chip.vector_elements(96) // rows, floor_power(USUAL_TOKENS // ratio * width // chip.cores))
-    columns = max(8, min(cover(width), widest))
-    launch(
-        device.pool, batch_grid(kv, entries * tile_count(width, columns)), pooled, positions, *gradients,
-        kv.contiguous(), gate.contiguous(), dense_wide(bias), list_on(kv.device, ends),
-        1 if ends is None else ends.shape[1], kv.shape[1], entries, ratio, width,
-        HALVES=1 + overlap, ROWS=rows, WIDTH=columns,
-    )  # fmt: skip
+def _tiles(kv: Tensor, ratio: int, width: int, overlap: bool) -> dict[str, int]:
+    chip, rows = chip_for(kv), min(cover(ratio, 2), 32)
+    # Large groups are few, so they need narrow tiles to give every program work.
+    widest = min(chip.vector_elements(96) // rows, floor_power(USUAL_TOKENS // ratio * width // chip.matrix_programs))
+    return {"HALVES": 1 + overlap, "ROWS": rows, "WIDTH": max(8, min(cover(width), widest))}
+
+
+def _operands(kv: Tensor, gate: Tensor, bias: Tensor, ends: Tensor | None) -> tuple[Any, ...]:
+    documents = 1 if ends is None else ends.shape[1]
+    return kv.contiguous(), gate.contiguous(), dense_wide(bias), list_on(kv.device, ends), documents, kv.shape[1]
 
 
 def dsa_compress(
     kv: Tensor, gate: Tensor, position_bias: Tensor, actual_seq_len: Tensor | None, overlap: bool, out: Any
 ) -> None:
     if out.pooled.numel():
-        _pool(kv, gate, position_bias, actual_seq_len, overlap, out.pooled.zero_(), out.positions.zero_())
+        ratio, (entries, width) = position_bias.shape[1], out.pooled.shape[1:]
+        tiles = _tiles(kv, ratio, width, overlap)
+        launch(
+            device.pool, batch_grid(kv, entries * tile_count(width, tiles["WIDTH"])), out.pooled, out.positions,
+            *_operands(kv, gate, position_bias, actual_seq_len), entries, ratio, width, **tiles,
+        )  # fmt: skip
 
 
 def dsa_compress_backward(
@@ -53,12 +46,19 @@ def dsa_compress_backward(
     overlap: bool,
     out: Any,
 ) -> None:
-    d_kv = kv.new_zeros(kv.shape) if out.d_kv is None else out.d_kv.zero_()
-    d_gate = gate.new_zeros(gate.shape) if out.d_gate is None else out.d_gate.zero_()
-    bias_terms = kv.new_zeros((*d_pooled.shape[:2], *position_bias.shape[1:]), dtype=torch.float32)
-    _pool(kv, gate, position_bias, actual_seq_len, overlap, d_pooled.contiguous(), gradients=(d_kv, d_gate, bias_terms))
+    (ratio, channels), (batch, entries, width) = position_bias.shape[1:], d_pooled.shape
+    tiles = _tiles(kv, ratio, width, overlap)
+    columns = tile_count(width, tiles["WIDTH"])
+    pieces = min(max(1, chip_for(kv).matrix_programs // (batch * columns)), entries)
+    d_kv = kv.new_empty(kv.shape) if out.d_kv is None else out.d_kv
+    d_gate = gate.new_empty(gate.shape) if out.d_gate is None else out.d_gate
+    d_bias = kv.new_empty((batch, pieces, ratio, channels), dtype=torch.float32)
+    launch(
+        device.pool_backward, batch_grid(kv, pieces * columns), d_kv, d_gate, d_bias, d_pooled.contiguous(),
+        *_operands(kv, gate, position_bias, actual_seq_len), entries, pieces, ratio, width, **tiles,
+    )  # fmt: skip
     if out.d_position_bias is not None:
-        out.d_position_bias.copy_(bias_terms.sum(1))
+        out.d_position_bias.copy_(d_bias.sum(1))
 
 
 def _declines(kv: Spec, **_: Any) -> str | None:

@@ -1,10 +1,14 @@
 import importlib.metadata
 import importlib.util
 import os
+from contextlib import contextmanager
+from dataclasses import replace
+from unittest import mock
 
 import torch
 
 from tests.backends.target import Target
+from tests.conftest import EXHAUSTIVE
 
 
 def _missing(device):
@@ -26,6 +30,16 @@ def _interpreter():
     return mended_interpreter()
 
 
+@contextmanager
+def _interpreter_as_gpu():
+    """With an H100's kernels and tiles, on one multiprocessor."""
+    from hmops.kernels.triton import chips
+
+    chip = replace(chips.gpu(1, 227 * chips.KIB), fused_dtypes=(torch.float32, torch.bfloat16, torch.float16))
+    with _interpreter(), mock.patch.object(chips, "chip_of", return_value=chip):
+        yield
+
+
 def _lowered():
     from tests.kernels.triton.lowered.launches import lowered
 
@@ -36,8 +50,18 @@ IS_LOWERING = os.environ.get("HMOPS_TEST_LOWERED") == "1"  # `make test-lowered`
 IS_TRITON_ASCEND = any(importlib.metadata.distributions(name="triton-ascend"))  # its interpreter runs as users have it
 _HOW = {} if IS_TRITON_ASCEND else {"setup": _interpreter}
 INTERPRETER = Target("triton-interpreter", "triton", skip=_missing("cpu"), slow=True, **_HOW)
+# A GPU's kernels get their operands as the others do, so strides and transforms are left to `make test-all`.
+_OF_THE_CATALOGUE = "backends/" if EXHAUSTIVE else "test_agrees_with_float64"
+AS_GPU = Target(
+    "triton-as-gpu",
+    "triton",
+    setup=_interpreter_as_gpu,
+    skip="triton-ascend has no kernels for CUDA" if IS_TRITON_ASCEND else _missing("cpu"),
+    only=rf"backends/test_sparse.py::(?!test_groups)|test_bands|{_OF_THE_CATALOGUE}.*dsa_(indexer|sparse|kl)",
+    slow=True,
+)
 LOWERED = Target(
     "triton-lowered", "triton", dtypes=(torch.bfloat16, torch.float32, torch.float16), setup=_lowered, slow=True
 )
 CHIPS = [Target(f"triton-{name}", "triton", name, skip=_missing(name)) for name in ("cuda", "npu")]
-TARGETS = [LOWERED] if IS_LOWERING else [INTERPRETER, *CHIPS]
+TARGETS = [LOWERED] if IS_LOWERING else [INTERPRETER, AS_GPU, *CHIPS]

@@ -1,5 +1,6 @@
 """What is launched, and what happens with lists that the host has not checked."""
 
+import itertools
 import json
 import os
 import subprocess
@@ -13,13 +14,15 @@ pytest.importorskip("triton")
 
 import hmops
 from hmops.kernels import triton as backend
+from hmops.kernels.interface import Spec
+from hmops.kernels.triton.launch import name_of
 from hmops.ops.gate.cases import gate
 from hmops.reference import grouped_matmul
 from hmops.reference.dsa import dense_chunked
 from hmops.testing._catalogue import MODEL_SIZED, RECORDS
 from tests.backends.records import each_of
 from tests.kernels.triton.compilation.check import CHIPS, ROOT, library_kernels
-from tests.kernels.triton.compilation.record import launches_of
+from tests.kernels.triton.compilation.record import launches_of, on_every_path
 from tests.kernels.triton.targets import TARGETS
 
 each_target = pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.id)
@@ -37,7 +40,9 @@ def test_route_and_route_grad_are_one_launch_each():
 
 def test_the_cases_reach_every_kernel_with_no_host_sync():
     """Meta tensors have no values, so reading one on the host would raise."""
-    assert {kernel for record in RECORDS for kernel in launched(record, 7)} == library_kernels()
+    calls = itertools.product(RECORDS, (CHIPS["Ascend910B2"], CHIPS["sm_90"]))
+    found = (found for record, chip in calls for found in on_every_path(record, torch.bfloat16, chip, 7))
+    assert {name_of(submission.kernel) for submission in found} == library_kernels()
 
 
 @pytest.mark.parametrize("chip", ["Ascend910B2", "sm_90"])
@@ -64,7 +69,10 @@ def run_unchecked(on, name, outputs, **call):
     """The kernel alone, as on an accelerator, writing between guards."""
     padded = {key: torch.full((3, *shape), 7.0, device=on.target.device) for key, shape in outputs.items()}
     out = namedtuple("Outputs", padded)(*(full[1] for full in padded.values()))
-    backend.kernels()[name][0].run(out=out, **on.place(call))
+    call = on.place(call)
+    specs = {key: Spec(v.shape, v.dtype, v.device) if isinstance(v, torch.Tensor) else v for key, v in call.items()}
+    kernel = next(each for each in backend.kernels()[name] if not (each.declines and each.declines(**specs)))
+    kernel.run(out=out, **call)
     assert all((full[::2] == 7).all() for full in padded.values())
     return [full[1].cpu() for full in padded.values()]
 

@@ -11,10 +11,10 @@ import torch
 
 from hmops.kernels.triton.chips import USUAL_TOKENS
 from hmops.testing._catalogue import MODEL_SIZED, RECORDS
-from tests.kernels.triton.compilation.check import CHIPS, compile_all, fault, idleness, library_kernels
-from tests.kernels.triton.compilation.record import describe, submissions_of
+from tests.kernels.triton.compilation.check import CHIPS, compile_all, fault, for_other_chips, idleness, library_kernels
+from tests.kernels.triton.compilation.record import describe, on_every_path
 
-COUNTS = ("retries", "scalar_loads", "scalar_loops", "crashes", "spilled", "slow_products")
+COUNTS = ("retries", "scalar_loads", "scalar_loops", "crashes", "spilled", "slow_products", "without_wgmma")
 # bfloat16 comes first, so that a launch which it shares with another dtype is judged as its own.
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 CASES = [*((record, USUAL_TOKENS) for record in MODEL_SIZED), *((record, 7) for record in RECORDS)]
@@ -24,7 +24,7 @@ def survey(chip, only):
     """Each distinct launch with the first label that leads to it, and the faults of the grids."""
     launches, faults = {}, {}
     for dtype, (record, tokens) in itertools.product(DTYPES, CASES):
-        for submission in submissions_of(record, DTYPES[dtype], CHIPS[chip], tokens):
+        for submission in on_every_path(record, DTYPES[dtype], CHIPS[chip], tokens):
             launch = describe(submission.kernel, submission.arguments)
             label = f"{json.loads(launch)['kernel']} {record.name} {dtype}"
             if re.search(only, label):
@@ -66,7 +66,7 @@ def check(chip, arguments):
     if not launches:
         faults.append(f"nothing matches {arguments.only!r}")
     rows = defaultdict(list)
-    for launch, report in compile_all(launches, chip, arguments.jobs).items():
+    for launch, report in compile_all(launches, chip, arguments.jobs, arguments.triton).items():
         label = launches[launch]
         rows[label if arguments.each else label.split()[0]].append(report)
         is_a_sum = json.loads(launch)["constants"].get("RUN")  # a product with one row is bound by memory
@@ -75,7 +75,7 @@ def check(chip, arguments):
             faults.append(f"{label} {tiles}: {reason}")
     if not arguments.only:
         reached = {label.split()[0] for label in launches.values()}
-        reached |= {"gathered.add_terms"} if CHIPS[chip].adds_beside_products else set()
+        reached |= for_other_chips(chip)
         faults += [f"{kernel}: no case launches it" for kernel in sorted(library_kernels() - reached)]
     print_table(chip, rows)
     print(*(f"FAILED {fault}" for fault in faults), f"{len(launches)} launches, {len(faults)} faults", sep="\n")
@@ -88,6 +88,7 @@ def main():
     parser.add_argument("--only", default="", help="a regular expression to find in 'module.kernel case dtype'")
     parser.add_argument("--quick", action="store_true", help="only the first case that reaches each kernel")
     parser.add_argument("--each", action="store_true", help="a row for each case and dtype, not one for each kernel")
+    parser.add_argument("--triton", help="a folder with the release of triton to compile for CUDA with")
     parser.add_argument("--jobs", type=int, default=1)
     arguments = parser.parse_args()
     passed = [check(chip, arguments) for chip in arguments.chips]

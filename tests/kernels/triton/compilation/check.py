@@ -16,23 +16,26 @@ ROOT = Path(__file__).resolve().parents[4]
 ASCEND_PYTHON = ROOT / os.environ.get("ASCEND_VENV", ".venv-ascend") / "bin" / "python"
 CACHE = ROOT / "build" / "triton"
 # Shared memory for one program. sm_86 has the least of any GPU that the backend accepts.
-SHARED_BYTES = {"sm_90": 232448, "sm_86": 101376}
+SHARED_BYTES = {"sm_80": 166912, "sm_90": 232448, "sm_100": 232448, "sm_86": 101376}
+MULTIPROCESSORS = {"sm_80": 108, "sm_90": 132, "sm_100": 148, "sm_86": 84}
+TENSOR_MEMORY_COLUMNS = 512  # on sm_100
 LARGE = 2**20  # elements
+LARGE_PRODUCT = 2**16  # a tile's rows × columns × depth
 CHIPS = {
     "Ascend910B2": chips.ascend(24),
     "Ascend910_9391": chips.ascend(24),
-    "sm_90": chips.gpu(132, SHARED_BYTES["sm_90"]),
-    "sm_86": chips.gpu(84, SHARED_BYTES["sm_86"]),
+    **{name: chips.gpu(cores, SHARED_BYTES[name], name) for name, cores in MULTIPROCESSORS.items()},
 }
 
 
-def compile_all(launches, chip, jobs=1):
-    """A report for each launch."""
+def compile_all(launches, chip, jobs=1, triton=None):
+    """A report for each launch. `triton` is a folder with another release for CUDA than the installed one."""
     CACHE.mkdir(parents=True, exist_ok=True)
     python = sys.executable if chip in SHARED_BYTES else ASCEND_PYTHON
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    environment = {name: value for name, value in os.environ.items() if name not in ("TRITON_INTERPRET", "PYTHONPATH")}
+    environment |= {"PYTHONPATH": str(triton)} if triton else {}
     environment |= {"TRITON_CACHE_DIR": str(CACHE), "TRITON_DISABLE_LINE_INFO": "1"}
-    command = [python, "-I", Path(__file__).with_name("worker.py"), chip, str(jobs), CACHE]
+    command = [python, "-s", Path(__file__).with_name("worker.py"), chip, str(jobs), CACHE]
     output = subprocess.check_output(command, input="\n".join(launches), env=environment, text=True)
     return dict(zip(launches, map(json.loads, output.splitlines()), strict=True))
 
@@ -50,10 +53,14 @@ def fault(report, chip, dtype=None):
     if dtype == torch.bfloat16 and report["slow_products"]:
         where = "with no tensor-core instruction" if chip in SHARED_BYTES else "in float32"
         return f"has {report['slow_products']} products {where}"
+    if chip == "sm_90" and dtype == torch.bfloat16 and report["without_wgmma"] >= LARGE_PRODUCT:
+        return f"has a product of {report['without_wgmma']} terms with no wgmma"
     if report.get("spilled"):
         return f"spills {report['spilled']} bytes of registers in each thread"
     if report["peak"].get("shared", 0) > SHARED_BYTES.get(chip, 0):
         return f"needs {report['peak']['shared']} bytes of shared memory"
+    if report["peak"].get("tensor_memory", 0) > TENSOR_MEMORY_COLUMNS:
+        return f"needs {report['peak']['tensor_memory']} columns of tensor memory"
     return None
 
 
@@ -62,6 +69,12 @@ def idleness(submission, chip):
     largest = max(value.numel() for value in submission.arguments.values() if isinstance(value, torch.Tensor))
     programs, cores = math.prod(submission.grid), CHIPS[chip].cores
     return f"has {programs} programs for {cores} cores" if largest >= LARGE and programs < 0.9 * cores else None
+
+
+def for_other_chips(chip):
+    """Kernels that run only where they have a schedule, and have none on this chip."""
+    scheduled = {name for other in CHIPS.values() for name in other.schedules}
+    return scheduled - set(CHIPS[chip].schedules)
 
 
 def library_kernels():

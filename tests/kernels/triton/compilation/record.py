@@ -1,6 +1,8 @@
 """Launches as plain data, from running the real ops and the real launch code on meta tensors."""
 
 import json
+from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -67,10 +69,19 @@ def describe(kernel, arguments):
             signature[name] = _POINTERS[value.dtype] if is_tensor else "i32" if value < 2**31 else "i64"
             if specialises and (value.storage_offset() * value.element_size() if is_tensor else value) % 16 == 0:
                 aligned.append(name)
-    name = f"{kernel.fn.__module__.rpartition('.')[2]}.{kernel.fn.__name__}"
     options = {name: value for name, value in arguments.items() if name not in kernel.arg_names}
-    launch = {"kernel": name, "signature": signature, "constants": constants, "aligned": aligned, "options": options}
-    return json.dumps(launch)
+    description = {"signature": signature, "constants": constants, "aligned": aligned, "options": options}
+    return json.dumps({"kernel": launch.name_of(kernel), **description})
+
+
+@contextmanager
+def deterministic():
+    mode = torch.get_deterministic_debug_mode()
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.set_deterministic_debug_mode(mode)
 
 
 def submissions(function, args, chip, tangents=False):
@@ -99,6 +110,17 @@ def submissions_of(record, dtype, chip, tokens=chips.USUAL_TOKENS):
     args = record.args(dtype, "meta", tokens)
     leaves = [arg.requires_grad_(i < record.differentiable) for i, arg in enumerate(args)]
     return submissions(record.call, leaves, chip, tangents=True)
+
+
+def on_every_path(record, dtype, chip, tokens):
+    """`submissions_of`. The sparse ops have others in deterministic mode, and where fused kernels decline."""
+    found = submissions_of(record, dtype, chip, tokens)
+    if record.name.startswith(("dsa_sparse_attention", "dsa_kl_loss")):
+        for each in (chip, replace(chip, fused_dtypes=())):
+            found += submissions_of(record, dtype, each, tokens)
+            with deterministic():
+                found += submissions_of(record, dtype, each, tokens)
+    return found
 
 
 def launches_of(record, dtype, chip, tokens=chips.USUAL_TOKENS):

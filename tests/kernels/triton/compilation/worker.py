@@ -8,6 +8,7 @@ import importlib
 import importlib.metadata
 import inspect
 import json
+import math
 import os
 import re
 import resource
@@ -143,6 +144,12 @@ def scalar_products(stages):
     return sum(not (has_instruction and layout.startswith("mma")) for layout in products)
 
 
+def largest_without_wgmma(ttgir):
+    """Rows × columns × depth. What Hopper runs as wgmma is no longer a tt.dot."""
+    shapes = re.findall(r"= tt\.dot .* : tensor<(\d+)x(\d+)xb?f16.* \* tensor<\d+x(\d+)x", ttgir)
+    return max((math.prod(map(int, shape)) for shape in shapes), default=0)
+
+
 def compile_for_cuda(kernel, launch, chip):
     """All the way to a binary, with the ptxas in triton's wheel. Triton keeps its own cache."""
     signature = {name: launch["signature"].get(name, "constexpr") for name in kernel.arg_names}
@@ -157,7 +164,12 @@ def compile_for_cuda(kernel, launch, chip):
         usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", binary.name], text=True)
     registers, spilled = (int(re.search(rf"{name}:(\d+)", usage).group(1)) for name in ("REG", "STACK"))
     peak = {"shared": compiled.metadata.shared, "registers": registers}
-    return {"peak": peak, "spilled": spilled, "slow_products": scalar_products(compiled.asm)}
+    report = {"peak": peak, "spilled": spilled, "slow_products": scalar_products(compiled.asm)}
+    if chip == "sm_90":
+        report["without_wgmma"] = largest_without_wgmma(compiled.asm["ttgir"])
+    if columns := getattr(compiled.metadata, "tmem_size", 0):
+        peak["tensor_memory"] = columns
+    return report
 
 
 def attempt(launch, chip, cache):

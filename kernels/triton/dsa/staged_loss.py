@@ -1,4 +1,4 @@
-"""The sparse loss, as the products of bands.py with kernels for the arithmetic between them."""
+"""The sparse loss in stages: the products of bands.py, with kernels for the arithmetic between them."""
 
 from typing import Any
 
@@ -9,7 +9,9 @@ from hmops.kernels.interface import Kernel
 from hmops.kernels.triton.chips import fit, tile_count
 from hmops.kernels.triton.device import sparse as device
 from hmops.kernels.triton.dsa.arguments import declines_batch
-from hmops.kernels.triton.dsa.bands import HEADS, SLOTS, bands, bank_of, copy_rows, gradient_bank
+from hmops.kernels.triton.dsa.bands import HEADS, bands, bank_of, gradient_bank
+from hmops.kernels.triton.dsa.key_sums import copy_rows
+from hmops.kernels.triton.dsa.slots import SLOTS, slots_of
 from hmops.kernels.triton.operands import dense, dense_wide
 from hmops.reference.dsa.losses import backward_from
 
@@ -39,14 +41,14 @@ def dsa_kl_loss(
     out: Any,
 ) -> None:
     index_query, query, query_rope = index_query.contiguous(), query.contiguous(), dense(query_rope)
-    index_bank, bank, rope_bank = bank_of(index_key), bank_of(key), None if key_rope is None else bank_of(key_rope)
+    index_bank, bank, rope_bank = bank_of(index_key), bank_of(key), bank_of(key_rope)
     maximum, exp_sum, weights = map(dense_wide, (softmax_max, softmax_sum, merge_weight))
     heads, (index_heads, index_width) = query.shape[2], index_query.shape[2:]
-    d_bank = gradient_bank("dsa_kl_loss", index_bank) if keep_gradients else None
+    d_bank = gradient_bank(index_bank) if keep_gradients else None
     terms, tile = out.kl.new_empty(query.shape[:2]), fit(index_heads, HEADS)
-    documents = actual_seq_qlen, actual_seq_kvlen, compress_ratio
-    for band in bands(query, key, topk_indices, *documents, max(heads, index_heads)):
-        teacher = band.dots(query, query.shape[3], bank, query_rope, rope_bank)
+    slots = slots_of(query, key, topk_indices, actual_seq_qlen, actual_seq_kvlen, compress_ratio)
+    for band in bands(query, slots, max(heads, index_heads)):
+        teacher = band.dots(query, query.shape[3], bank, rope=query_rope, rope_bank=rope_bank)
         dots, d_scores = band.dots(index_query, index_width, index_bank), band.array()
         band.launch(
             device.divergence, 1, terms, d_scores, teacher, dots, maximum, exp_sum, weights,
@@ -54,7 +56,7 @@ def dsa_kl_loss(
         )  # fmt: skip
         if d_bank is not None:
             if token_weights is not None:
-                d_scores = _weighted(d_scores, token_weights[:, band.first : band.first + band.height, None])
+                d_scores = _weighted(d_scores, token_weights[:, band.queries.start : band.queries.stop, None])
             band.launch(
                 device.through_relu, tile_count(index_heads, tile), dots, out.kept_weights, d_scores, weights,
                 heads=index_heads, HEADS=tile, SLOTS=SLOTS,
@@ -62,10 +64,12 @@ def dsa_kl_loss(
             band.weigh(out.kept_query, index_width, dots, index_bank)
             band.scatter(d_bank, dots, index_query)
     torch.sum(terms if token_weights is None else _weighted(terms, token_weights), 1, out=out.kl)
-    copy_rows(out.kept_key, d_bank, 0)
+    copy_rows(out.kept_key, d_bank)
 
 
 KERNELS = {
-    "dsa_kl_loss": Kernel(dsa_kl_loss, declines_batch),
-    "dsa_kl_loss_backward": Kernel(backward_from(dsa_kl_loss, "merge_weight"), declines_batch),
+    "dsa_kl_loss": Kernel(dsa_kl_loss, declines_batch, name="the staged kernels"),
+    "dsa_kl_loss_backward": Kernel(
+        backward_from(dsa_kl_loss, "merge_weight"), declines_batch, name="the staged kernels"
+    ),
 }
