@@ -11,7 +11,7 @@ from hmops.integrations.transformers import patch
 from tests.integrations.test_generation import in_steps
 from tests.integrations.test_packing import packing, with_padding_between
 from tests.integrations.tiny import batch, gradients
-from tests.integrations.zoo import padded, shallow
+from tests.integrations.zoo import padded, pair, shallow
 from tests.npu_sim import audit
 from tests.npu_sim.stack import simulated
 from tests.repeats import repeats
@@ -47,6 +47,12 @@ def assert_same_on_npu(model, inputs, change=lambda model: model):
 @repeats("its step on the CPU", lambda kind: kind == "glm5_next")
 def test_a_training_step(kind, marks):
     assert_same_on_npu(patch(shallow(kind)[1], indexer_loss="sparse"), packed_and_padded(marks))
+
+
+@pytest.mark.parametrize("kind", ["deepseek_v4", "hy_v4"])
+@repeats("the training step of one kind of layer")
+def test_every_kind_of_layer_in_the_warm_up(kind):
+    assert_same_on_npu(patch(pair(kind)[1], indexer_loss="dense"), padded(12, [(2, 12), (0, 7)]))
 
 
 def test_a_dense_model():
