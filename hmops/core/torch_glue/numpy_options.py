@@ -32,7 +32,7 @@ def _specialize(context: Any) -> None:
 
     frame = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
     proxy = frame.symbolic_locals["value"].as_proxy()
-    inputs = [node.meta.get("grapharg") for node in _inputs_behind(proxy.node)]
+    inputs: list[Any] = [node.meta.get("grapharg") for node in _inputs_behind(proxy.node)]
     if not all(given is not None and not getattr(given.example, "ndim", 0) for given in inputs):
         return
     for given in inputs:

@@ -16,7 +16,7 @@ try:
     from torch._C import _AutoDispatchBelowAutograd as below_autograd
     from torch._C import _current_graph_task_id as current_backward
     from torch._C import _DisableAutocast as autocast_disabled
-    from torch._C import _is_alias_of as shares_storage
+    from torch._C import _is_alias_of as shares_storage  # type: ignore[attr-defined]
     from torch._C import _is_fwd_grad_enabled as is_forward_ad_enabled
     from torch._C import _set_fwd_grad_enabled as set_forward_ad_mode
     from torch._C import _set_grad_enabled as set_grad_mode

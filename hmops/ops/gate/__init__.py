@@ -74,9 +74,9 @@ def mega_gate_route(
 
 
 def _normalises(normalize: bool, normalize_top1: bool, top_k: int) -> bool:
-    normalize, normalize_top1, top_k = python_number((normalize, normalize_top1, top_k))
     if isinstance(normalize, str):  # "false" would be true, so it is left for the primitive to refuse
         return normalize
+    normalize, normalize_top1, top_k = python_number((normalize, normalize_top1, top_k))
     return normalize and (normalize_top1 or top_k != 1)
 
 

@@ -91,7 +91,7 @@ def test_threads(gate, scoring_func):
 def test_backward_refuses_an_expert_out_of_range(scoring_func, expert):
     logits, weight, d_weights = torch.ones(1, 4), torch.ones(4, 4), torch.ones(1, 2)
     saved = d_weights, None, torch.tensor([[0, expert]]), logits if scoring_func == "softmax" else d_weights
-    rest = torch.zeros(4), None, None, 2, 1.0, scoring_func, True
+    rest = torch.zeros(4), None, None, 2, 1.0, scoring_func, True, 1, 1, 1, None
     with pytest.raises(ValueError, match=f"mega_gate_route: indices holds {expert}, expected 0 to 3"):
         torch.ops.hmops.mega_gate_route_backward(*saved, logits, *rest, [True], backend="cpu")
     with pytest.raises(ValueError, match=f"mega_gate: indices holds {expert}, expected 0 to 3"):

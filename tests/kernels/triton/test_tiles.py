@@ -119,7 +119,7 @@ def test_backward_has_the_limits_of_forward(on, tiny):
     """Each is chosen by itself, so a forward that fell back does not keep its backward away."""
     ones = torch.ones
     route = ones(1, 2), None, torch.tensor([[0, 1]]), ones(1, 2)
-    options = ones(129), None, None, 2, 1.0, "sigmoid", True
+    options = ones(129), None, None, 2, 1.0, "sigmoid", True, 1, 1, 1, None
     calls = {
         torch.ops.hmops.mega_gate_route_backward: (*route, ones(1, 129), *options, [True]),
         torch.ops.hmops.mega_gate_backward: (None, *route, ones(1, 4), ones(129, 4), *options, [True, True]),
