@@ -14,6 +14,7 @@ from hmops.ops.grouped_matmul.packed_primitives import transposed_op as grouped_
 from hmops.ops.grouped_matmul.primitives import accumulate_op as grouped_matmul_accumulate_
 from hmops.ops.grouped_matmul.primitives import matmul_op as grouped_matmul
 from hmops.ops.grouped_matmul.primitives import outer_op as grouped_matmul_outer
+from hmops.ops.log_probs.primitives import log_probs_op as linear_log_probs
 from hmops.ops.mhc.primitives import head_op as mhc_head
 from hmops.ops.mhc.primitives import post_op as mhc_post
 from hmops.ops.mhc.primitives import pre_op as mhc_pre
@@ -35,6 +36,7 @@ __all__ = [
     "grouped_matmul_outer",
     "grouped_matmul_packed",
     "grouped_matmul_packed_transposed",
+    "linear_log_probs",
     "mega_gate",
     "mega_gate_route",
     "mhc_head",

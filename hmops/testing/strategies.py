@@ -18,6 +18,7 @@ from hmops.ops.dsa.strategies import (
 )
 from hmops.ops.gate.strategies import mega_gate, mega_gate_route
 from hmops.ops.grouped_matmul.strategies import grouped_matmul
+from hmops.ops.log_probs.strategies import linear_log_probs
 from hmops.ops.mhc.strategies import mhc_head, mhc_post, mhc_pre, sinkhorn
 from hmops.ops.moe.strategies import moe_experts, moe_token_permute, moe_token_unpermute, swiglu
 from hmops.testing._blocks import document_lengths, group_lists, layouts, magnitudes, sizes, tensors
@@ -33,6 +34,7 @@ __all__ = [
     "group_lists",
     "grouped_matmul",
     "layouts",
+    "linear_log_probs",
     "magnitudes",
     "mega_gate",
     "mega_gate_route",

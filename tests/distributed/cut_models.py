@@ -88,6 +88,15 @@ def matches(kind, stage, names=tuple(BATCHES), implementation="sdpa"):
             raise AssertionError(f"with the batch {name!r}") from error
 
 
+def fuses_the_loss():
+    single, cut = twins(shallow("deepseek_v4")[1])
+    for model, mesh in ((single, None), (cut, whole_mesh())):
+        patch(model, indexer_loss="sparse", fused_loss=True, context_parallel=mesh)
+    for name in ("weighted", "a rank of padding"):
+        assert_same_step(single, cut, BATCHES[name]())
+    assert cut(**BATCHES["plain"]()).logits is None
+
+
 def reports_the_routers():
     options = {"output_router_logits": True, "output_hidden_states": True}
     single, cut = twins(pair("deepseek_v4")[1])

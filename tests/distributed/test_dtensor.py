@@ -46,6 +46,7 @@ FREE = [
     ("moe_token_permute", [S1, R], [S1, R]),
     ("moe_token_unpermute", [S1, R, None], [S1]),
     ("swiglu", [S0], [S0]),
+    ("linear_log_probs", [S0, R, S0], [S0]),
 ]
 
 

@@ -11,6 +11,10 @@ def test_a_cut_v32(on_two_ranks):
     on_two_ranks(cut_models.matches, "deepseek_v32", "dense", ["weighted", "padded"])
 
 
+def test_a_cut_fused_loss(on_two_ranks):
+    on_two_ranks(cut_models.fuses_the_loss)
+
+
 def test_refusals(on_two_ranks):
     on_two_ranks(cut_models.refusals)
 

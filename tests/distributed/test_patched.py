@@ -45,6 +45,20 @@ def test_matches_stock(on_two_ranks, kind):
     on_two_ranks(_matches_stock, kind)
 
 
+def _fused_loss_with_lm_head_sharded_apart():
+    (stock, model), inputs = pair("deepseek_v3"), padded(16, SPANS)
+    fully_shard(patch(model, fused_loss=True).lm_head, mesh=mesh_of(2))
+    expected, found = stock(**inputs).loss, sharded(model)(**this_ranks(inputs))
+    expected.backward(), found.loss.backward()
+    assert found.logits is None
+    assert_close(mean_over_ranks(found.loss), expected)
+    assert_same_gradients(model, stock)
+
+
+def test_fused_loss_with_lm_head_sharded_apart(on_two_ranks):
+    on_two_ranks(_fused_loss_with_lm_head_sharded_apart)
+
+
 def _trains_its_indexers(kind, reentrant):
     single, model, inputs = pair(kind)[1], sharded(pair(kind)[0]), padded(16, SPANS)
     if reentrant is not None:

@@ -9,6 +9,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from transformers import PreTrainedModel
 
 from hmops.distributed.cut import check_mesh
+from hmops.integrations.transformers.parts import fused_loss as fusing
 from hmops.integrations.transformers.parts.base import Part, part_of, set_part, stock_class
 from hmops.integrations.transformers.parts.decoders import Decoder, SparseDecoder, attending_layers
 from hmops.integrations.transformers.parts.heads import Head, make_head
@@ -24,6 +25,7 @@ def patch(
     *,
     indexer_loss: Literal["dense", "sparse"] | None = None,
     indexer_loss_weight: float = 1.0,
+    fused_loss: bool = False,
     strict: bool = False,
     context_parallel: DeviceMesh | None = None,
 ) -> AnyModel:
@@ -37,6 +39,7 @@ def patch(
         indexer_loss: Trains the indexers. Their KL divergence is `outputs.indexer_loss`, and joins `outputs.loss`.
             "dense" is the warm-up, in which attention sees every entry, and "sparse" the stage after it.
         indexer_loss_weight: What the divergence is multiplied by where it joins the loss.
+        fused_loss: In a call with labels, take the loss by `linear_log_probs`. `outputs.logits` is then None.
         strict: Raise if a module is left stock, and later in any call that would run the stock sparse attention.
         context_parallel: A 1-D mesh. Its ranks all pass the same batch, and each runs one span of every row. The losses
             are then the whole batch's, and the logits and hidden states the span's.
@@ -50,8 +53,9 @@ def patch(
     """
     if indexer_loss not in ("dense", "sparse", None):
         raise ValueError(f"patch: indexer_loss is {indexer_loss!r}, expected 'dense', 'sparse' or None")
-    if not isinstance(strict, bool):
-        raise TypeError(f"patch: strict is a {type(strict).__name__}, expected a bool")
+    for name, flag in {"fused_loss": fused_loss, "strict": strict}.items():
+        if not isinstance(flag, bool):
+            raise TypeError(f"patch: {name} is a {type(flag).__name__}, expected a bool")
     weight = as_number("patch: indexer_loss_weight", indexer_loss_weight, 0)
     if context_parallel is not None:
         check_mesh("patch: context_parallel", context_parallel)
@@ -66,15 +70,22 @@ def patch(
     learners = _learners(survey, parts) if indexer_loss else []
     cut = [] if context_parallel is None else _decoders_to_cut(survey, parts)
     heads = [module for module in survey.names if _is_around(module, learners + cut)]
+    fused = _language_models(survey) if fused_loss else []
 
     for module in survey.names:
-        if module in survey.verdicts or (isinstance(module, Head) and module not in heads):
+        is_outer_part = isinstance(module, (Head, fusing.FusedLoss, fusing.Unembedding))
+        if module in survey.verdicts or (is_outer_part and module not in heads):
             _set_part(module, parts.get(module))
     for decoder in _sparse_decoders(passed):
         decoder.indexer_training = (indexer_loss, weight) if decoder in learners else None
         decoder.is_strict, decoder.context_parallel = strict, context_parallel
+    for module in fused:
+        if module not in heads:
+            set_part(module, fusing.FusedLoss)
+        for head in filter(lambda inner: stock_class(inner) is nn.Linear, module.lm_head.modules()):
+            set_part(head, fusing.Unembedding)
     for head in heads:
-        make_head(head)
+        make_head(head, fusing.HeadWithFusedLoss if head in fused else Head)
     return model
 
 
@@ -149,6 +160,16 @@ def _decoders_to_cut(survey: Survey, parts: Assignment) -> list[nn.Module]:
         if not part.can_be_cut or (is_a(part, Decoder) and module not in decoders):
             _refuse(f"context_parallel cannot cut {survey.names[module]}, a {stock_class(module).__name__}")
     return decoders
+
+
+def _language_models(survey: Survey) -> list[Any]:
+    models = list(filter(fusing.is_a_language_model, survey.names))
+    if not models:
+        _refuse("fused_loss is given, but the model has no lm_head")
+    for model in models:
+        if reason := fusing.objection(model):
+            _refuse(f"fused_loss cannot serve {stock_class(model).__name__}: {reason}")
+    return models
 
 
 def _is_around(module: nn.Module, decoders: list[nn.Module]) -> bool:

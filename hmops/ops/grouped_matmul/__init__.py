@@ -5,6 +5,7 @@ from torch import Tensor
 
 from hmops.core.checks import check_tensor, reported_as
 from hmops.core.torch_glue.numpy_options import python_number
+from hmops.ops.autocast import as_autocast
 from hmops.ops.grouped_matmul.main_grad import fused_grouped_matmul
 from hmops.ops.grouped_matmul.packed_primitives import packed_op
 from hmops.ops.grouped_matmul.packed_weight import PackedWeight
@@ -39,14 +40,14 @@ def grouped_matmul(
     if group_type not in (0, 2):
         raise ValueError(f"grouped_matmul: group_type is {group_type!r}, expected 0 or 2")
     groups = as_index_tensor("grouped_matmul", "group_list", group_list)
-    left, bias = _autocast(x), _autocast_bias(bias)
+    left, bias = as_autocast(x), _autocast_bias(bias)
     if isinstance(weight, PackedWeight):
         if group_type != 0 or gemm_fusion:
             raise ValueError("grouped_matmul: weight is a PackedWeight, expected group_type 0 and no gemm_fusion")
         with reported_as("grouped_matmul"):
             return packed_op(left, *weight.bits(), bias, groups, group_list_type)
     check_tensor("grouped_matmul", "weight", weight)
-    right = _autocast(weight)
+    right = as_autocast(weight)
     if group_type == 2:
         if bias is not None or gemm_fusion:
             raise ValueError("grouped_matmul: group_type is 2, expected 0 with a bias or gemm_fusion")
@@ -58,14 +59,6 @@ def grouped_matmul(
     return matmul_op(left, right, bias, groups, group_list_type)
 
 
-def _autocast(operand: Tensor) -> Tensor:
-    device = operand.device.type
-    if device == "meta" or not torch.is_autocast_enabled(device):
-        return operand
-    is_cast = operand.is_floating_point() and operand.dtype != torch.float64
-    return operand.to(torch.get_autocast_dtype(device)) if is_cast else operand
-
-
 def _autocast_bias(bias: Tensor | None) -> Tensor | None:
     """A float32 bias serves every dtype as it is."""
-    return _autocast(bias) if isinstance(bias, Tensor) and bias.dtype in (torch.float16, torch.bfloat16) else bias
+    return as_autocast(bias) if isinstance(bias, Tensor) and bias.dtype in (torch.float16, torch.bfloat16) else bias

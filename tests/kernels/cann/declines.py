@@ -42,7 +42,7 @@ def _confirming(name, kernel):
     primitive = registry[f"hmops::{name}"]
 
     def declines(wanted, **call):
-        if reason := primitive.rule(kernel.declines)(call):
+        if reason := kernel.declines and primitive.rule(kernel.declines)(call):
             assert _is_refused(primitive, kernel, wanted, call), f"{name} {reason}, but the vendor would take the call"
             _confirmed.add((name, reason))
         return reason
@@ -54,6 +54,8 @@ def _is_refused(primitive, kernel, wanted, call):
     if call.get("limit") is not None:  # the binding's own limit: it clamps in x's dtype
         return torch.tensor(call["limit"], dtype=call["x"].dtype).item() != torch.tensor(call["limit"]).item()
     if call.get("compressed_kv") is not None and call["topk_indices"] is None:  # the vendor has no form without slots
+        return True
+    if call.get("temperature", 1) != 1:  # the vendor has no such argument
         return True
     run, device = primitive.rule(kernel.run), call[primitive.anchor].device
 

@@ -48,10 +48,10 @@ class Head(Part):
                 module.indexer_training = training
 
 
-def make_head(model: Any) -> None:
+def make_head(model: Any, part: type[Head]) -> None:
     """A trainer may have set a forward on the model already. That calls the stock one, whatever the class becomes."""
     kept = None if isinstance(model, Head) else vars(model).get("forward")
-    set_part(model, Head)
+    set_part(model, part)
     if not isinstance(kept, MethodType):
         return
     names = tuple(inspect.signature(type(model).forward).parameters)[1:]

@@ -23,6 +23,7 @@ from hmops.core.dispatch.execution import forget_plans
 from hmops.kernels.cann import vendor
 from tests.kernels.cann.doubles.dsa import Indexer
 from tests.kernels.cann.doubles.grouped_matmul import GroupedMatmul
+from tests.kernels.cann.doubles.log_probs import LogProbs
 from tests.kernels.cann.doubles.mhc import Mhc, omni_ops
 from tests.kernels.cann.doubles.moe import Moe
 from tests.kernels.cann.doubles.sparse import SparseAttention
@@ -32,7 +33,7 @@ SOC_VERSIONS = {"A2": "ascend910b", "A3": "ascend910_93", "950": "ascend950"}
 
 
 def torch_npu_ops(chip):
-    families = [family(chip) for family in (GroupedMatmul, Mhc, Indexer, Moe, SparseAttention)]
+    families = [family(chip) for family in (GroupedMatmul, LogProbs, Mhc, Indexer, Moe, SparseAttention)]
     return {name: getattr(family, name) for family in families for name in dir(family) if name.startswith("npu_")}
 
 
