@@ -67,7 +67,7 @@ def assert_same_step(single, cut, inputs, run=None, is_averaged=False):
     for name in ("loss", "indexer_loss", "aux_loss"):
         assert_close(actual.get(name), expected.get(name), **TOLERANCE)
     mesh = cut.get_decoder().context_parallel
-    if mesh is not None and expected.logits is not None:
+    if mesh is not None and actual.logits is not None:
         width = -(-expected.logits.shape[1] // mesh.size())
         assert_close(actual.logits, expected.logits[:, mesh.get_local_rank() * width :][:, :width], **TOLERANCE)
     expected.loss.backward()
@@ -88,15 +88,6 @@ def matches(kind, stage, names=tuple(BATCHES), implementation="sdpa"):
             raise AssertionError(f"with the batch {name!r}") from error
 
 
-def fuses_the_loss():
-    single, cut = twins(shallow("deepseek_v4")[1])
-    for model, mesh in ((single, None), (cut, whole_mesh())):
-        patch(model, indexer_loss="sparse", fused_loss=True, context_parallel=mesh)
-    for name in ("weighted", "a rank of padding"):
-        assert_same_step(single, cut, BATCHES[name]())
-    assert cut(**BATCHES["plain"]()).logits is None
-
-
 def reports_the_routers():
     options = {"output_router_logits": True, "output_hidden_states": True}
     single, cut = twins(pair("deepseek_v4")[1])
@@ -111,6 +102,15 @@ def takes_embeddings_and_shifted_labels():
     labels = batch(2, 11)["labels"]
     inputs = {"inputs_embeds": torch.randn(2, 11, 32), "labels": labels, "shift_labels": labels.flip(1)}
     assert_same_step(single, cut, inputs)
+
+
+def fuses_the_loss(kind):
+    """Against the loss that one process takes from its logits."""
+    single, cut = twins(pair(kind)[1])
+    patch(cut, indexer_loss="sparse", fused_loss=True, context_parallel=whole_mesh())
+    for inputs in (packed_with_few_labels(), BATCHES["a rank of padding"](), BATCHES["two tokens"]()):
+        assert_same_step(single, cut, inputs | {"output_router_logits": kind == "deepseek_v4"})
+    assert cut(**inputs).logits is None
 
 
 def checkpoints(kind, reentrant):
@@ -151,10 +151,10 @@ def beside_data_parallelism(kind):
     assert_close((mean_over_ranks(actual), gradients(cut)), (expected, gradients(single)), **TOLERANCE)
 
 
-def compiles(kind, backend="aot_eager"):
+def compiles(kind):
     single, cut = twins(shallow(kind)[1])
     torch.compiler.reset()
-    compiled = torch.compile(cut, fullgraph=True, backend=backend)
+    compiled = torch.compile(cut, fullgraph=True, backend="aot_eager")
     assert_same_step(single, cut, packed_and_padded(), compiled)
 
 
@@ -249,7 +249,7 @@ def split_by_transformers(kind, folder, parallelism, stages=("dense", "sparse"),
     mesh = mesh_of(parallelism["fsdp_size"], parallelism.get("tp_size", 1))["dp"] if cuts else None
     for stage in stages:
         patch(single, indexer_loss=stage)
-        patch(model, indexer_loss=stage, strict=True, context_parallel=mesh)
+        patch(model, indexer_loss=stage, strict=True, fused_loss="tp_size" not in parallelism, context_parallel=mesh)
         assert_same_step(single, model, packed_and_padded(), is_averaged=True)
     assert "stock" not in patch_report(model)
     inputs = batch(1, 8)

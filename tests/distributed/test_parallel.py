@@ -12,7 +12,7 @@ def test_a_cut_v32(on_two_ranks):
 
 
 def test_a_cut_fused_loss(on_two_ranks):
-    on_two_ranks(cut_models.fuses_the_loss)
+    on_two_ranks(cut_models.fuses_the_loss, "deepseek_v32")
 
 
 def test_refusals(on_two_ranks):

@@ -13,5 +13,9 @@ def test_loss_and_gradients(run, kind):
     run(cut_models.matches, kind, "dense", ["packed and padded"])
 
 
+def test_the_fused_loss(run):
+    run(cut_models.fuses_the_loss, "deepseek_v4")
+
+
 def test_sparse_attention(run):
     run(test_span.every_layer_and_batch)
