@@ -17,7 +17,7 @@ from hmops.ops.dsa.strategies import (
     dsa_sparse_attention,
 )
 from hmops.ops.gate.strategies import mega_gate, mega_gate_route
-from hmops.ops.grouped_matmul.strategies import grouped_matmul
+from hmops.ops.grouped_matmul.strategies import grouped_matmul, grouped_matmul_packed
 from hmops.ops.log_probs.strategies import linear_log_probs
 from hmops.ops.mhc.strategies import mhc_head, mhc_post, mhc_pre, sinkhorn
 from hmops.ops.moe.strategies import moe_experts, moe_token_permute, moe_token_unpermute, swiglu
@@ -33,6 +33,7 @@ __all__ = [
     "dsa_sparse_attention",
     "group_lists",
     "grouped_matmul",
+    "grouped_matmul_packed",
     "layouts",
     "linear_log_probs",
     "magnitudes",

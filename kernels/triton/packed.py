@@ -16,13 +16,12 @@ _SHORTEST_BLOCK = 32  # along K. Ascend would pad shorter ones.
 _DEPTH = 64  # two of those, for it pads a single column of scales too
 
 
-def _tiles(chip: Chip, dtype: torch.dtype, is_fp4: bool, has_bias: bool) -> dict[str, int]:
-    """A weight is decoded once for each tile of rows, so the rows get the longer side."""
+def _tiles(chip: Chip, dtype: torch.dtype, has_bias: bool) -> dict[str, int]:
+    """Half the columns of a plain product, to leave room for decoding. Fewer rows would mean decoding more often."""
     area = chip.wide_area if dtype == torch.float32 else chip.accumulator_bytes // 4
-    decoded = chip.vector_elements(48 if is_fp4 or has_bias or dtype == torch.float32 else 24)
-    rows, columns = area // square_side(area), min(square_side(area), decoded // _DEPTH)
+    rows, columns = area // square_side(area), square_side(area) // 2
     if has_bias:  # the result then passes through the vector memory too
-        rows = min(rows, decoded // columns)
+        rows = min(rows, chip.vector_elements(48) // columns)
     return {"ROWS": rows, "COLUMNS": columns, "DEPTH": min(_DEPTH, chip.depth(dtype))}
 
 
@@ -51,8 +50,7 @@ def _multiply(
     sums_over_k: bool,
 ) -> None:
     chip, (samples, tokens, columns), groups, depth = chip_for(y), y.shape, codes.shape[1], x.shape[2]
-    is_fp4 = code_format == "e2m1"
-    tiles = _tiles(chip, x.dtype, is_fp4, bias is not None)
+    tiles = _tiles(chip, x.dtype, bias is not None)
     row_tiles = tile_count(tokens, tiles["ROWS"]) + groups - 1  # each group may end inside a tile
     bias = None if bias is None else dense_wide(distinct(bias))
     launch(
@@ -60,7 +58,7 @@ def _multiply(
         *samples_of(x), **_stored("codes", codes), **_stored("scales", scales), bias=bias,
         bias_sample_stride=0 if bias is None else step(bias, 0), group_list=list_on(x.device, group_list),
         samples=samples, groups=groups, tokens=tokens, columns=columns, depth=depth, SIZES=group_list_type == 1,
-        SUMS_OVER_K=sums_over_k, FP4=is_fp4, BLOCK_N=block[0], BLOCK_K=block[1], **tiles,
+        SUMS_OVER_K=sums_over_k, FP4=code_format == "e2m1", BLOCK_N=block[0], BLOCK_K=block[1], **tiles,
     )  # fmt: skip
 
 

@@ -118,6 +118,18 @@ def test_a_call_that_does_not_fit_raises(width, options, message):
         hmops.grouped_matmul(torch.ones(4, width), fp8(), None, [1, 2, 4], **options)
 
 
+def test_an_exported_program_takes_it_after_saving():
+    class Product(torch.nn.Module):
+        def forward(self, x, weight, ends):
+            return hmops.grouped_matmul(x, weight, None, ends)
+
+    x, ends, file = torch.randn(4, 64), torch.tensor([1, 2, 4]), io.BytesIO()
+    torch.export.save(torch.export.export(Product(), (x, fp4(), ends)), file)
+    file.seek(0)
+    other = fp4()
+    torch.testing.assert_close(torch.export.load(file).module()(x, other, ends), Product()(x, other.decode(), ends))
+
+
 @both_formats
 def test_torch_saves_and_loads_it(make):
     weight, file = make(), io.BytesIO()

@@ -10,7 +10,7 @@ from hmops.testing import strategies
 from tests.conftest import EXHAUSTIVE
 
 EXAMPLES = int(os.environ.get("HMOPS_TEST_EXAMPLES", "0"))
-OPS = [name for name in strategies.__all__ if name in hmops.__all__]
+OPS = [name for name in strategies.__all__ if name in (*hmops.__all__, *hmops.primitives.__all__)]
 each_op = pytest.mark.parametrize("op", OPS)
 
 

@@ -102,4 +102,5 @@ def test_transforms(op):
 def test_every_op_has_a_strategy():
     others = {"backend", "build_mega_gate_plan", "define_op", "explain"}
     others |= {"router_z_loss", "sequence_balance_loss", "switch_balance_loss"}  # plain torch
-    assert set(OPS) == {name for name in hmops.__all__ if inspect.isfunction(getattr(hmops, name))} - others
+    functions = {name for name in hmops.__all__ if inspect.isfunction(getattr(hmops, name))}
+    assert set(OPS) == functions - others | {"grouped_matmul_packed"}

@@ -22,7 +22,7 @@ def test_a_call_prints_as_code_that_rebuilds_it(op):
     @given(getattr(strategies, op)(max_size=4, extreme=True))
     def run(call):
         rebuilt = eval(repr(call), {"torch": torch, "hmops": hmops, "Call": Call})
-        assert rebuilt.func is call.func is getattr(hmops, op)
+        assert rebuilt.func is call.func is getattr(hmops if op in hmops.__all__ else hmops.primitives, op)
         assert description(rebuilt) == description(call)
         assert all(map(same_bits, FlatCall(rebuilt, (), None).tensors, FlatCall(call, (), None).tensors))
 

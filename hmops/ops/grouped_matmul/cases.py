@@ -110,4 +110,5 @@ MODEL = (
     packed_experts("grouped_matmul-4096x4096-fp8-32x32", 32, 4096, 4096, (32, 32)),
     packed_experts("grouped_matmul-4096x4160-fp8-32x128", 32, 4096, 4160, (32, 128), e8m0=False),
     packed_experts("grouped_matmul-4096x4096-fp4", 32, 4096, 4096, FP4_BLOCK),
+    packed_experts("grouped_matmul-2048x4096-fp4-bias", 32, 2048, 4096, FP4_BLOCK, bias=True, e8m0=False),
 )
