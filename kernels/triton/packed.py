@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hmops.kernels.triton.chips import Chip, floor_power, square_side, tile_count
+from hmops.kernels.triton.chips import Chip, fit, floor_power, square_side, tile_count
 from hmops.kernels.triton.device import packed as device
 from hmops.kernels.triton.launch import chip_for, launch
 from hmops.kernels.triton.operands import dense_wide, distinct, list_on, over_samples, samples_of, step
@@ -16,13 +16,13 @@ _SHORTEST_BLOCK = 32  # along K. Ascend would pad shorter ones.
 _DEPTH = 64  # two of those, for it pads a single column of scales too
 
 
-def _tiles(chip: Chip, dtype: torch.dtype, has_bias: bool) -> dict[str, int]:
+def _tiles(chip: Chip, dtype: torch.dtype, longest_step: int, has_bias: bool) -> dict[str, int]:
     """Half the columns of a plain product, to leave room for decoding. Fewer rows would mean decoding more often."""
     area = chip.wide_area if dtype == torch.float32 else chip.accumulator_bytes // 4
     rows, columns = area // square_side(area), square_side(area) // 2
     if has_bias:  # the result then passes through the vector memory too
         rows = min(rows, chip.vector_elements(48) // columns)
-    return {"ROWS": rows, "COLUMNS": columns, "DEPTH": min(_DEPTH, chip.depth(dtype))}
+    return {"ROWS": rows, "COLUMNS": columns, "DEPTH": fit(longest_step, min(_DEPTH, chip.depth(dtype)))}
 
 
 def _stored(name: str, bits: Tensor) -> dict[str, Any]:
@@ -50,7 +50,7 @@ def _multiply(
     sums_over_k: bool,
 ) -> None:
     chip, (samples, tokens, columns), groups, depth = chip_for(y), y.shape, codes.shape[1], x.shape[2]
-    tiles = _tiles(chip, x.dtype, bias is not None)
+    tiles = _tiles(chip, x.dtype, _DEPTH if sums_over_k else depth, bias is not None)
     row_tiles = tile_count(tokens, tiles["ROWS"]) + groups - 1  # each group may end inside a tile
     bias = None if bias is None else dense_wide(distinct(bias))
     launch(

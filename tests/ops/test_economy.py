@@ -107,7 +107,7 @@ def test_flops_of_the_indexer_loss_count_the_visible_pairs(lengths, pairs):
 
 
 def test_no_tokens_run_no_loop_over_the_experts(monkeypatch):
-    monkeypatch.setattr(reference, "_groups", None)
+    monkeypatch.setattr(reference, "each_group", None)
     weights = [torch.ones(shape, dtype=torch.bfloat16, requires_grad=True) for shape in [(3, 4, 6), (3, 3, 4)]]
     hidden, probs = torch.ones(0, 4, dtype=torch.bfloat16, requires_grad=True), torch.ones(0, 2)
     with torch.profiler.profile(profile_memory=True) as profile:

@@ -100,7 +100,7 @@ def test_transforms(op):
 
 
 def test_every_op_has_a_strategy():
-    others = {"backend", "build_mega_gate_plan", "define_op", "explain"}
+    others = {"backend", "build_mega_gate_plan", "custom_vjp", "define_op", "explain"}
     others |= {"router_z_loss", "sequence_balance_loss", "switch_balance_loss"}  # plain torch
     functions = {name for name in hmops.__all__ if inspect.isfunction(getattr(hmops, name))}
     assert set(OPS) == functions - others | {"grouped_matmul_packed"}

@@ -1,4 +1,4 @@
-// A decoder walks down the stored rows of a CodedMatrix. decode(i, run) gives run i of its row, and next_row() moves on.
+// A decoder walks down the stored rows of a CodedMatrix. decode(i, run) gives run i of the row that it is at.
 #pragma once
 
 #include <cmath>
@@ -36,7 +36,7 @@ struct Fp4Decoder {
   HMOPS_INLINE void next_row() { codes.data += codes.step, scales.data += scales.step; }
 };
 
-// One number at a time, for what no checkpoint has: any strides, block or scale, and a short last run, padded with zeros.
+// One number at a time, for what no checkpoint has: any strides, block or scale, and a short last run.
 struct ScalarDecoder {
   const CodedWeight* weight;
   Index row;
@@ -63,7 +63,8 @@ void with_decoder(const CodedMatrix& matrix, const Body& body) {
       return body(Fp8Decoder{codes, {factors.data(), matrix.runs()}, weight.block_rows, rows_left});
     }
   } else if (has_whole_runs && (weight.scales.column_step == 1 || matrix.runs() == 1)) {
-    const Matrix scales = weight.scales.block(matrix.rows.begin, matrix.columns.begin / kRun, bytes.rows, matrix.runs());
+    const Matrix scales =
+        weight.scales.block(matrix.rows.begin, matrix.columns.begin / kRun, bytes.rows, matrix.runs());
     if (scales.dtype == DType::UInt8) {
       return body(Fp4Decoder<E8M0>{codes, {static_cast<const E8M0*>(scales.data), scales.row_step}});
     }
