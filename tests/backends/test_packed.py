@@ -33,7 +33,7 @@ def assert_decodes(on, dtype, rows, weight, expected):
 
 @each_height
 def test_every_fp8_code(on, dtype, rows):
-    codes = torch.zeros(10, 32, dtype=torch.uint8)
+    codes = torch.zeros(16, 32, dtype=torch.uint8)
     codes[:8] = BYTES.view(8, 32).masked_fill(BYTES.view(8, 32) % 128 == 127, 0)
     scales = torch.full((1, 1), 0.25).view(torch.int32)
     assert_decodes(on, dtype, rows, (codes, scales, "e4m3", (128, 128)), codes.view(torch.float8_e4m3fn).float() / 4)
@@ -43,7 +43,7 @@ def test_every_fp8_code(on, dtype, rows):
 
 @each_height
 def test_every_pair_of_fp4_codes(on, dtype, rows):
-    codes, scales = BYTES.view(8, 32), torch.arange(119, 135, dtype=torch.uint8).view(8, 2)
+    codes, scales = BYTES.repeat(2).view(16, 32), (119 + BYTES[:32] % 16).view(16, 2)
     values = E2M1[torch.stack([codes % 16, codes // 16], -1).flatten(1).long()]
     expected = values * scales.view(torch.float8_e8m0fnu).float().repeat_interleave(32, 1)
     assert_decodes(on, dtype, rows, (codes, scales, "e2m1", (1, 32)), expected)
