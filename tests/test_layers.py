@@ -28,7 +28,7 @@ LAYERS = [
     "__main__",
 ]
 # A family's files that are loaded on demand belong to the layer that they serve.
-ON_DEMAND = {"cases": "testing", "strategies": "testing", "workloads": "bench"}
+ON_DEMAND = {"cases": "testing", "indexed_cases": "testing", "strategies": "testing", "workloads": "bench"}
 GENERIC = "core", "tolerance", "diagnostics", "distributed", "testing", "bench", "cli"
 # The public list of the ops' strategies, and the expert-parallel layer, are made of ops.
 EXEMPT = "testing/strategies.py", "distributed/experts.py"

@@ -13,8 +13,7 @@ from typing import NamedTuple
 import torch
 
 from hmops.kernels.cann import vendor
-
-_OPS_TRANSFORMER = "cann_ops_transformer"
+from hmops.kernels.cann.vendor import OPS_TRANSFORMER
 
 
 class Release(NamedTuple):
@@ -79,7 +78,7 @@ def installed() -> Stack:
         chip=vendor.chip() if npu and npu.is_available() else None,
         triton_beneath=beneath[1] if beneath else None,
         interpreting=os.environ.get("TRITON_INTERPRET") == "1",
-        has_ops_transformer=_OPS_TRANSFORMER in sys.modules or bool(importlib.util.find_spec(_OPS_TRANSFORMER)),
+        has_ops_transformer=OPS_TRANSFORMER in sys.modules or bool(importlib.util.find_spec(OPS_TRANSFORMER)),
         has_ninja=bool(shutil.which("ninja")),
     )
 
@@ -147,9 +146,9 @@ def _of_pairing(stack: Stack, torch_npu: str, triton_ascend: str | None) -> Iter
 def _of_ops_transformer(stack: Stack) -> Iterator[str]:
     loss = "so mHC and the sparse stage miss Huawei's kernels"
     if not stack.has_ops_transformer:
-        yield f"{_OPS_TRANSFORMER} is not found, {loss}: install CANN's kernel package, and source its set_env.sh"
+        yield f"{OPS_TRANSFORMER} is not found, {loss}: install CANN's kernel package, and source its set_env.sh"
     elif not stack.has_ninja:
-        yield f"{_OPS_TRANSFORMER} cannot build without ninja, {loss}: install ninja, and put it on the PATH"
+        yield f"{OPS_TRANSFORMER} cannot build without ninja, {loss}: install ninja, and put it on the PATH"
 
 
 def _torch_of(release: Release) -> str:

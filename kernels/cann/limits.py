@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 HALVES = (torch.bfloat16, torch.float16)
+POWERS_OF_TWO = (1, 2, 4, 8, 16, 32, 64, 128)
 
 
 def one_of(name: str, value: Any, *allowed: Any) -> str | None:

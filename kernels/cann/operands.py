@@ -6,3 +6,12 @@ from torch import Tensor
 
 def dense(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     return tensor.to(dtype or tensor.dtype).contiguous()
+
+
+def float32(tensor: Tensor) -> Tensor:
+    return dense(tensor, torch.float32)
+
+
+def packed(tensor: Tensor) -> Tensor:
+    """[B, S, ...] in the layout TND, with its batch rows end to end."""
+    return dense(tensor).flatten(0, 1)

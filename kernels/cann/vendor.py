@@ -1,4 +1,4 @@
-"""What is installed: torch_npu, the chip that it drives, CANN's kernels for that chip, and omni's extra ops."""
+"""What is installed: torch_npu, the chip that it drives, CANN's kernels for that chip, and two packages of more ops."""
 
 import functools
 import importlib
@@ -13,11 +13,14 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
+from hmops.kernels.graph_capture import refuse_trial_under_capture
 from hmops.kernels.interface import Unusable
 
 DEVICE_TYPE = "npu"
 TORCH_NPU = "torch_npu"
+OPS_TRANSFORMER = "cann_ops_transformer"
 OMNI = "omni_training_custom_ops"
+_NAMESPACES = {OPS_TRANSFORMER: OPS_TRANSFORMER, OMNI: "custom"}  # under torch.ops, once the package is imported
 
 # A bare "Ascend910B" is the generation before A2, and "Ascend910_95" an early name of the 950.
 _CHIPS = {"A2": r"Ascend910B\d", "A3": r"Ascend910_93", "950": r"Ascend950|Ascend910_95"}
@@ -30,6 +33,9 @@ _ABSENT = re.compile(
     r"|socVersion \[\w+\] does not support opType \[\w+\]"
     r"|Op \w+ does not has any binary"
     r"|Op \w+ not support soc version \w+"
+    # cann_ops_transformer builds its C++ on first use.
+    r"|Ninja is required to load C\+\+ extensions"
+    r"|Error building extension '\w+'"
 )
 _FROM_THE_QUEUE = "The Inner error is reported as above"  # an earlier op's error, after which nothing more can run
 
@@ -58,6 +64,7 @@ def unavailable(device: torch.device) -> str | None:
 @functools.cache
 def launch_failure(device: torch.device) -> str | None:
     """Runs a kernel that every CANN has, and waits for it. torch_npu imports well without CANN's kernel package."""
+    refuse_trial_under_capture("cann", device)
     try:
         with _disable_current_modes():  # `explain` may ask from among fake tensors
             importlib.import_module(TORCH_NPU).npu_swiglu(torch.zeros(1, 32, dtype=torch.float32, device=device)).cpu()
@@ -89,14 +96,16 @@ def listed_kernels() -> frozenset[str] | None:
 
 
 class VendorOp:
-    """A vendor's op, looked up when it is used. omni registers its own under `torch.ops.custom`.
+    """A vendor's op, looked up when it is used.
 
-    `listed` is for an op that CANN has for some chips only, and has it sought in CANN's list of kernels. Trying it
-    is not enough: under TASK_QUEUE_ENABLE=2 a missing kernel fails in torch_npu's queue, which ends the process.
+    `listed` is for an op that CANN has for some chips only, and has it sought in CANN's list of kernels, under its own
+    name or the one given. Trying it is not enough: under TASK_QUEUE_ENABLE=2 a missing kernel fails in torch_npu's
+    queue, which ends the process.
     """
 
-    def __init__(self, name: str, package: str = TORCH_NPU, listed: bool = False) -> None:
+    def __init__(self, name: str, package: str = TORCH_NPU, listed: bool | str = False) -> None:
         self.name, self.package, self.listed = name, package, listed
+        self._kernel = (listed if isinstance(listed, str) else name.removeprefix("npu_").replace("_", "")).lower()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self.name in found_absent:  # for a call that was planned before that was known
@@ -104,15 +113,11 @@ class VendorOp:
         try:
             return self._find()(*args, **kwargs)  # type: ignore[misc]
         except RuntimeError as error:
-            complaint = _ABSENT.search(str(error))
+            complaint = _ABSENT.search(f"{error} {error.__cause__}")
             if not complaint or _FROM_THE_QUEUE in str(error):
                 raise
             found_absent[self.name] = f"needs {self.name}, which the installed CANN lacks ({complaint[0]})"
             raise Unusable(found_absent[self.name]) from error
-
-    def is_bound(self) -> bool:
-        """Whether the package has it, whatever CANN has."""
-        return not isinstance(load(self.package), str) and self._find() is not None
 
     def missing(self) -> str | None:
         if isinstance(reason := load(self.package), str):
@@ -120,9 +125,15 @@ class VendorOp:
         if not self._find():
             return f"needs {self.name}, which the installed {self.package} lacks"
         kernels = listed_kernels() if self.listed else None
-        if kernels is not None and self.name.removeprefix("npu_").replace("_", "") not in kernels:
+        if kernels is not None and self._kernel not in kernels:
             return f"needs {self.name}, which the installed CANN lacks for the {chip()}"
         return found_absent.get(self.name)
 
     def _find(self) -> Callable[..., Any] | None:
-        return getattr(torch.ops.custom if self.package == OMNI else load(self.package), self.name, None)
+        package = load(self.package)
+        namespace = getattr(torch.ops, _NAMESPACES[self.package]) if self.package in _NAMESPACES else package
+        return getattr(namespace, self.name, None)
+
+
+def first_missing(*ops: VendorOp) -> str | None:
+    return next(filter(None, map(VendorOp.missing, ops)), None)

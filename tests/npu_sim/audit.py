@@ -27,7 +27,7 @@ _ON_THE_AI_CORE = {
     "scatter_add": _UP_TO_INT32,
 }
 # The tests and the test kit, which make operands and read results back, as any user may.
-_NOT_AUDITED = re.compile(r"tests/|hmops/(testing/|cli/|tolerance/|ops/\w+/cases\.py)")
+_NOT_AUDITED = re.compile(r"tests/|hmops/(testing/|cli/|tolerance/|ops/\w+/\w*cases\.py)")
 
 
 class Finding(NamedTuple):
@@ -40,6 +40,7 @@ class Finding(NamedTuple):
 
 
 _findings = []
+_compiled_blocks = []
 
 
 @functools.cache
@@ -69,7 +70,7 @@ def note_op(op, operands, results):
 
 
 def _note(fault):
-    if place := _audited_caller():
+    if place := _audited_caller() or (_compiled_blocks and ("a compiled graph", 0)):
         _findings.append(Finding(*place, fault))
 
 
@@ -94,6 +95,16 @@ def _in_checkout(filename):
     path = Path(filename).resolve()
     file = path.relative_to(ROOT).as_posix() if path.is_relative_to(ROOT) else ""
     return file if file.startswith(("hmops/", "kernels/", "reference/", "tests/")) else None
+
+
+@contextmanager
+def of_compiled_code():
+    """A graph's ops have no line of hmops above them. So in this block every op is audited, whoever asked for it."""
+    _compiled_blocks.append(None)
+    try:
+        yield
+    finally:
+        _compiled_blocks.pop()
 
 
 @contextmanager

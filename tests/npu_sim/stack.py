@@ -15,8 +15,9 @@ from tests.kernels.cann.doubles import installed
 from tests.kernels.triton.interpreter import mended_interpreter
 from tests.npu_sim import audit, device
 
-# The vendor's indexer takes its lengths as Python lists, and each backend waits for its one trial launch.
-MAY_SYNC = ("kernels/cann/dsa/dense_loss.py", "kernels/cann/vendor.py", "kernels/triton/probe.py")
+# The vendor's dense indexer takes its lengths as Python lists, and a trial launch is waited for once in a process.
+_TRIALS = "kernels/cann/vendor.py", "kernels/cann/mhc/sinkhorn_bypass.py", "kernels/triton/probe.py"
+MAY_SYNC = ("kernels/cann/dsa/dense_loss.py", *_TRIALS)
 HOSTS = {"A2": True, "A3": False, "950": False}  # whether each has omni
 
 _UTILS = SimpleNamespace(get_device_properties=lambda index: {"num_aicore": 2})

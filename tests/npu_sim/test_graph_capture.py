@@ -4,8 +4,11 @@ import pytest
 import torch
 
 import hmops
+from hmops.core.dispatch.execution import forget_plans
 from hmops.demo import compiling
+from hmops.kernels.cann import vendor
 from hmops.kernels.graph_capture import GraphCaptureError
+from hmops.kernels.triton import probe
 from hmops.ops.dsa import cases as dsa
 from hmops.testing._records import Draw
 from tests.npu_sim import audit
@@ -74,6 +77,22 @@ def test_the_step_of_hmops_check_agrees_under_graphs(monkeypatch):
     assert calls - replayed == 3  # the product with a host list, its dx and its dW
 
 
+def indexer_statistics(query, key, weights, ends):
+    return hmops.dsa_dense_indexer_lse(query, key, weights, query_lengths=ends, key_lengths=ends)
+
+
+def indexer_operands():
+    return dsa.dense_operands(Draw(torch.bfloat16, "npu", 0), (6,), (6,), dsa.VENDOR_HEADS)[:3]
+
+
+def test_a_kernel_that_reads_its_lengths_back_stays_outside():
+    compiled, operands = torch.compile(indexer_statistics, backend=graphs_backend(set())), indexer_operands()
+    for ends in STEPS:
+        with hmops.backend("cann"):
+            found, expected = (f(*operands, torch.tensor(ends).to("npu")) for f in (compiled, indexer_statistics))
+        assert [tensor.tolist() for tensor in found] == [tensor.tolist() for tensor in expected]
+
+
 def test_a_compiled_loss_uses_its_own_coefficient_and_count_of_tokens():
     def loss(lengths, coefficient, *operands):
         options = {"query_lengths": lengths, "key_lengths": lengths, "loss_coefficient": coefficient}
@@ -110,6 +129,13 @@ def test_a_hand_made_capture_of_a_host_list_raises(compiled):
         captured(lambda: matmul(x, weight, None, [2, 6]))
 
 
+@pytest.mark.parametrize(("backend", "reason"), [("cann", "its kernel reads"), ("reference", "runs on the reference")])
+def test_a_hand_made_capture_of_a_read_back_raises(backend, reason):
+    operands, ends = indexer_operands(), torch.tensor([2, 6]).to("npu")
+    with hmops.backend(backend), pytest.raises(GraphCaptureError, match=reason):
+        captured(lambda: indexer_statistics(*operands, ends))
+
+
 @pytest.mark.parametrize("compiled", [False, True])
 def test_a_hand_made_capture_of_overwriting_raises(compiled):
     x, weight, ends = ones(6, 4), ones(2, 4, 3).requires_grad_(), torch.tensor([2, 6]).to("npu")
@@ -117,3 +143,14 @@ def test_a_hand_made_capture_of_overwriting_raises(compiled):
     matmul = torch.compile(hmops.grouped_matmul, backend="aot_eager") if compiled else hmops.grouped_matmul
     with pytest.raises(GraphCaptureError, match="overwrite_main_grad"):
         captured(lambda: matmul(x, weight, None, ends, gemm_fusion=True).sum().backward())
+
+
+@pytest.mark.parametrize("backend", ["cann", "triton"])
+def test_a_first_use_inside_a_capture_raises_and_is_not_held_against_the_backend(backend):
+    for forget in (probe.launch_failure.cache_clear, vendor.launch_failure.cache_clear, forget_plans):
+        forget()
+    x = ones(2, 4)
+    with hmops.backend(backend):
+        with Graph().capture(), pytest.raises(GraphCaptureError, match="Run the step once before"):
+            hmops.swiglu(x)
+        assert hmops.swiglu(x).shape == (2, 2)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 import hmops
+from hmops.ops.dsa.indexed_cases import INDEXED
 from hmops.testing._records import Draw, Record
 
 
@@ -190,6 +191,7 @@ ODD = (
     padded_loss("dsa_dense_indexer_kl_loss-bsnd", ODD_HEADS),
 )
 VENDOR = (
+    *INDEXED,
     attention("dsa_sparse_attention-2x512-mla", Layer((2, 512), (2, 6), 1, 3, rope=64)),
     attention("dsa_sparse_attention-2x512", ODD_CSA._replace(heads=(2, 512))),
     lse("dsa_dense_indexer_lse-8x128", VENDOR_HEADS, uneven=True),

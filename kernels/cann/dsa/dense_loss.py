@@ -1,81 +1,32 @@
-"""The dense indexer loss.
-
-The vendor ignores BSND lengths, sums the loss over the whole batch, and refuses a document with more queries than
-keys. So each batch row goes in as TND, cut down to the queries that see a key. Padding never reaches a kernel.
-"""
+"""The dense indexer loss. The vendor ignores lengths in its layout BSND, so the documents go in as runs."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from hmops.kernels.cann.dsa.host_runs import MOST_KEYS, Run, ends_of, runs_of
 from hmops.kernels.cann.kernel import VendorKernel
 from hmops.kernels.cann.limits import HALVES, at_most, one_of
 from hmops.kernels.cann.operands import dense
 from hmops.kernels.cann.vendor import VendorOp
 from hmops.kernels.interface import Spec
 from hmops.reference.dsa.losses import backward_from
-from hmops.reference.grouped_matmul import group_ends
 
 _LSE = VendorOp("npu_dense_lightning_indexer_softmax_lse", listed=True)
 _KL = VendorOp("npu_dense_lightning_indexer_grad_kl_loss", listed=True)
-_MAX_DOCUMENTS = 256
-_MAX_KEYS = 128 * 1024
-_CAUSAL_FROM_THE_END = 3
 
 
-@dataclass
-class _Run:
-    """Documents of one batch row with no gap between them: one vendor call. The bounds begin with the first's start."""
-
-    row: int
-    query_bounds: list[int]
-    key_bounds: list[int]
-
-    @property
-    def queries(self) -> slice:
-        return slice(self.query_bounds[0], self.query_bounds[-1])
-
-    @property
-    def keys(self) -> slice:
-        return slice(self.key_bounds[0], self.key_bounds[-1])
-
-    def layout(self) -> dict[str, Any]:
-        return {
-            "actual_seq_qlen": [end - self.query_bounds[0] for end in self.query_bounds[1:]],
-            "actual_seq_klen": [end - self.key_bounds[0] for end in self.key_bounds[1:]],
-            "layout": "TND",
-            "sparse_mode": _CAUSAL_FROM_THE_END,
-        }
-
-
-def _host_ends(lengths: Tensor | None, tokens: Tensor) -> list[list[int]]:
-    batch, count = tokens.shape[:2]
-    return [[count]] * batch if lengths is None else group_ends(lengths.cpu(), 0, count).tolist()
-
-
-def _runs(query: Tensor, key: Tensor, query_lengths: Tensor | None, key_lengths: Tensor | None) -> Iterator[_Run]:
+def _runs(query: Tensor, key: Tensor, query_lengths: Tensor | None, key_lengths: Tensor | None) -> Iterator[Run]:
     if query_lengths is not None and key_lengths is not None and query_lengths.device == key_lengths.device:
         query_lengths, key_lengths = torch.stack([query_lengths, key_lengths]).cpu()  # one sync serves both
-    rows = zip(_host_ends(query_lengths, query), _host_ends(key_lengths, key), strict=True)
-    for row, (query_ends, key_ends) in enumerate(rows):
-        runs: list[_Run] = []
-        for q_start, q_end, k_start, k_end in zip([0, *query_ends], query_ends, [0, *key_ends], key_ends, strict=False):
-            first_seeing = max(q_start, q_end - (k_end - k_start))
-            if first_seeing == q_end:
-                continue
-            adjoins = runs and (runs[-1].queries.stop, runs[-1].keys.stop) == (first_seeing, k_start)
-            if not adjoins or len(runs[-1].key_bounds) > _MAX_DOCUMENTS:
-                runs.append(_Run(row, [first_seeing], [k_start]))
-            runs[-1].query_bounds.append(q_end)
-            runs[-1].key_bounds.append(k_end)
-        yield from runs
+    query_lengths, key_lengths = (None if ends is None else ends.cpu() for ends in (query_lengths, key_lengths))
+    return runs_of(ends_of(query_lengths, *query.shape[:2]), ends_of(key_lengths, *key.shape[:2]))
 
 
-def _indexer(run: _Run, index_query: Tensor, index_key: Tensor, head_weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _indexer(run: Run, index_query: Tensor, index_key: Tensor, head_weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     weights_dtype = index_query.dtype if head_weights.dtype == index_query.dtype else torch.float32
     return (
         dense(index_query[run.row, run.queries]),
@@ -136,7 +87,7 @@ def _indexer_limits(op: VendorOp, index_query: Spec, index_key: Spec) -> str | N
         or one_of("index_query", index_query.dtype, *HALVES)
         or one_of("Hi", index_query.shape[2], 8, 16, 32, 64)
         or one_of("Di", index_query.shape[3], 128)
-        or at_most("keys", index_key.shape[1], _MAX_KEYS)
+        or at_most("keys", index_key.shape[1], MOST_KEYS)
     )
 
 
@@ -158,8 +109,10 @@ def _many_short_rows(index_query: Spec, index_key: Spec) -> str | None:
     return f"it would make a call for each of {rows} short batch rows" if rows >= 4 and is_short else None
 
 
+_COSTS: Any = {"defers": _many_short_rows, "reads_lists": True}
+
 KERNELS = {
-    "dsa_dense_indexer_lse": VendorKernel(_lse, partial(_indexer_limits, _LSE), defers=_many_short_rows),
-    "dsa_dense_indexer_kl_loss": VendorKernel(_kl, _kl_declines, defers=_many_short_rows),
-    "dsa_dense_indexer_kl_loss_backward": VendorKernel(backward_from(_kl), _kl_declines, defers=_many_short_rows),
+    "dsa_dense_indexer_lse": VendorKernel(_lse, partial(_indexer_limits, _LSE), **_COSTS),
+    "dsa_dense_indexer_kl_loss": VendorKernel(_kl, _kl_declines, **_COSTS),
+    "dsa_dense_indexer_kl_loss_backward": VendorKernel(backward_from(_kl), _kl_declines, **_COSTS),
 }

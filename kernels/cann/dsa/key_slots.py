@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from hmops.kernels.cann.dsa.documents import document_of_each_query
 from hmops.kernels.transfer import upload
 from hmops.reference.dsa.documents import MOST_KEY_TOKENS
 from hmops.reference.grouped_matmul import group_ends
@@ -18,13 +19,6 @@ def _ends(lengths: Tensor | None, query: Tensor, most: int) -> Tensor:
     if lengths is None:
         return torch.full((len(query), 1), query.shape[1], device=query.device)
     return upload(group_ends(lengths, 0, most), query.device)
-
-
-def _documents(ends: Tensor, queries: int) -> Tensor:
-    """Each query's document is the count of ends up to it. Padding falls in one more."""
-    ones = torch.ones_like(ends, dtype=torch.int32)
-    marks = ones.new_zeros(len(ends), queries + 1).scatter_add(1, ends, ones)
-    return marks[:, :-1].cumsum(1, dtype=torch.int32).long()
 
 
 def bank_slots(
@@ -42,7 +36,7 @@ def bank_slots(
     query_ends = _ends(query_lengths, query, queries)
     key_bounds = F.pad(_ends(key_lengths, query, window_rows if window else MOST_KEY_TOKENS), (1, 0))
     tokens = key_bounds.diff().clamp(max=2 * MOST_EXACT).int()
-    documents = _documents(query_ends, queries)
+    documents = document_of_each_query(query_ends, queries)
 
     def of_each_query(table: Tensor) -> Tensor:
         return table.gather(1, documents)[..., None, None]

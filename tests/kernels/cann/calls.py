@@ -30,4 +30,6 @@ def primitive_calls(record, backend="cann", dtype=torch.float16):
 def every_call():
     """The reference fills in for what cann declines, so that the rest of a record is still reached."""
     with mock.patch.dict(backends.ORDER, cpu=("cann",)), mock.patch.object(choice, "warn_once"):
-        return [call for record in NAMED.values() for call in primitive_calls(record, "auto") if call.backend == "cann"]
+        calls = [call for record in NAMED.values() for call in primitive_calls(record, "auto")]
+        calls += primitive_calls(NAMED["mhc_pre-4x256"], "auto", torch.bfloat16)  # the fused op takes no float16
+    return [call for call in calls if call.backend == "cann"]

@@ -1,5 +1,6 @@
 """cann may decline a call only if the vendor would refuse it. The doubles, with their own limits, are the judge."""
 
+import re
 from contextlib import contextmanager
 from unittest import mock
 
@@ -10,20 +11,18 @@ from hmops.kernels import cann
 from hmops.kernels.interface import Spec
 from tests.kernels.cann.doubles.refusals import Refused
 
-UNBOUND = (
-    "mega_gate",
-    "dsa_compress",
-    "mhc_head",
-    "dsa_dense_attention_lse",
-    "dsa_indexer",
-    "dsa_sparse_attention_backward",
-    "dsa_kl_loss",
+UNBOUND = ("mega_gate", "dsa_compress", "mhc_head", "dsa_dense_attention_lse")
+# The vendor's op has no argument for these, so it cannot be asked to refuse them.
+_INEXPRESSIBLE = re.compile(
+    r"has no |needs (a window$|from_indexer|topk_indices|the forward's output|its lengths on the host|K |up to \d+ e)"
 )
 _confirmed = set()
 
 
 def is_expected(primitive, reason):
-    return primitive.startswith(UNBOUND) or (primitive, reason) in _confirmed
+    """`reason` has that of each kernel."""
+    reasons = [re.sub(r" \(for [\w ]+\)$", "", part) for part in re.split(r"(?<=\)), or ", reason)]
+    return primitive.startswith(UNBOUND) or all((primitive, part) in _confirmed for part in reasons)
 
 
 @contextmanager
@@ -43,17 +42,24 @@ def _confirming(name, kernel):
 
     def declines(wanted, **call):
         if reason := kernel.declines and primitive.rule(kernel.declines)(call):
-            assert _is_refused(primitive, kernel, wanted, call), f"{name} {reason}, but the vendor would take the call"
+            is_right = (
+                _INEXPRESSIBLE.match(reason) or _is_absent(reason) or _is_refused(primitive, kernel, wanted, call)
+            )
+            assert is_right, f"{name} {reason}, but the vendor would take the call"
             _confirmed.add((name, reason))
         return reason
 
     return declines
 
 
+def _is_absent(reason):
+    return reason.endswith(("which is not installed", f"which the installed CANN lacks for the {cann.chip()}"))
+
+
 def _is_refused(primitive, kernel, wanted, call):
     if call.get("limit") is not None:  # the binding's own limit: it clamps in x's dtype
         return torch.tensor(call["limit"], dtype=call["x"].dtype).item() != torch.tensor(call["limit"]).item()
-    if call.get("compressed_kv") is not None and call["topk_indices"] is None:  # the vendor has no form without slots
+    if kernel.name.startswith("sparse_flash_mla") and call["window_kv"] is None:  # it cannot even be called
         return True
     if call.get("temperature", 1) != 1:  # the vendor has no such argument
         return True

@@ -17,12 +17,12 @@ def _doubles(chip, omni):
 
 
 def on_each_chip(prefix, setup, **options):
-    """A2 and A3 are alike, so one of them goes without omni. Only mHC has other kernels from one to the next."""
+    """A2 and A3 are alike, so one of them goes without omni. The 950 has other mHC and sparse kernels."""
     target = partial(Target, backend="cann", may_decline=declines.is_expected, **options)
     return [
         target(f"{prefix}_A2_omni", setup=partial(setup, "A2", True)),
         target(f"{prefix}_A3", setup=partial(setup, "A3", False), only="mhc|sinkhorn"),
-        target(f"{prefix}_950", setup=partial(setup, "950", False), only="mhc|sinkhorn"),
+        target(f"{prefix}_950", setup=partial(setup, "950", False), only="mhc|sinkhorn|-of-v|64x128"),
     ]
 
 

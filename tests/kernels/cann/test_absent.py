@@ -124,7 +124,7 @@ def test_the_lists_of_kernels_for_this_chip_decide(tmp_path, custom):
         patch.setenv("ASCEND_OPP_PATH", str(tmp_path))
         patch.setenv("ASCEND_CUSTOM_OPP_PATH", f"{tmp_path}/elsewhere:")
         reason = reason_against_mhc_post()
-    assert reason is None if custom else reason.startswith("needs npu_mhc_post, which the installed CANN lacks for the")
+    assert reason is None if custom else reason.count("mhc_post, which the installed CANN lacks for the A2") == 2
 
 
 def test_without_a_list_the_op_is_tried(tmp_path):

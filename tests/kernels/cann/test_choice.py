@@ -15,14 +15,15 @@ from hmops.core.primitive import registry
 from hmops.kernels import cann
 from hmops.kernels.cann import vendor
 from hmops.kernels.interface import Kernel, Spec
-from tests.kernels.cann.calls import NAMED, every_call
-from tests.kernels.cann.doubles import installed, omni_ops, package, torch_npu_ops
+from tests.kernels.cann.calls import NAMED, every_call, primitive_calls
+from tests.kernels.cann.doubles import installed, omni_ops, ops_transformer_ops, package, torch_npu_ops
 
 NPU = SimpleNamespace(type="npu")  # torch.device knows the name only once torch_npu is loaded
+_FUSED_LOSS = "npu_sparse_lightning_indexer_grad_kl_loss"
 
 
 def test_hmops_imports_neither_torch_npu_nor_triton(tmp_path):
-    for name in ("torch_npu", "triton", "omni_training_custom_ops"):
+    for name in ("torch_npu", "triton", "cann_ops_transformer", "omni_training_custom_ops"):
         (tmp_path / f"{name}.py").write_text(f"raise SystemExit('{name} was imported')")
     script = f"import sys, torch; sys.path.insert(0, {str(tmp_path)!r}); import hmops, hmops.kernels.cann"
     result = subprocess.run(
@@ -69,31 +70,37 @@ def test_a_broken_omni_is_a_reason_to_decline(fault, tmp_path, monkeypatch):
 
 
 def test_each_chip_uses_the_ops_that_it_has():
-    def reached(chip, omni):
-        with installed(chip, omni) as names:
+    def reached(chip, **packages):
+        with installed(chip, **packages) as names:
             primitives = {call.primitive.name for call in every_call()}
         return set(names), primitives
 
-    own = set(torch_npu_ops("A2"))
-    mhc, sinkhorn = ({name for name in own if family in name} for family in ("mhc", "sinkhorn"))
-    assert reached("A3", omni=False)[0] == own - sinkhorn
-    assert reached("950", omni=True)[0] == own - {"npu_sparse_flash_attention"}
-    assert reached("A2", omni=True) == ((own - mhc) | set(omni_ops()), set(cann.kernels()))
+    def named(names, word):
+        return {name for name in names if word in name}
+
+    own, extension, omni = set(torch_npu_ops("A2")), set(ops_transformer_ops("A2")), set(omni_ops())
+    assert reached("A3", ops_transformer=False)[0] == own - named(own, "sinkhorn")
+    assert reached("950", omni=True)[0] == (own | extension) - named(extension, "mhc") - {_FUSED_LOSS}
+    passed_over = named(own, "mhc") | named(omni, "post") | {"sparse_flash_mla_grad_metadata"}
+    assert reached("A2", omni=True) == ((own | extension | omni) - passed_over, set(cann.kernels()))
 
 
 @pytest.mark.parametrize("lacking", torch_npu_ops("950"))
 def test_an_op_that_the_installed_version_lacks_is_a_reason_to_decline(lacking):
-    with installed("950", adapt=lambda name, op: None if name == lacking else op):
+    chip = "A2" if lacking == _FUSED_LOSS else "950"
+    with installed(chip, adapt=lambda name, op: None if name == lacking else op, ops_transformer=False):
         assert f"needs {lacking}, which the installed torch_npu lacks" in _reasons()
 
 
 @pytest.mark.parametrize("lacking", omni_ops())
 def test_torch_npu_stands_in_for_an_op_that_omni_lacks(lacking):
-    with installed("A2", omni=True, adapt=lambda name, op: None if name == lacking else op) as names:
+    packages = {"omni": True, "ops_transformer": False}
+    with installed("A2", adapt=lambda name, op: None if name == lacking else op, **packages) as names:
         if "sinkhorn" in lacking:
-            assert f"CANN lacks for the A2, or else needs {lacking}, which the installed omni" in _reasons()
+            assert f"needs {lacking}, which the installed omni_training_custom_ops lacks" in _reasons()
         else:
-            every_call()
+            for record in ("mhc_pre-4x256", "mhc_post-4x256"):
+                primitive_calls(NAMED[record])
             assert len({name for name in names if name.startswith("npu_mhc")}) == 1
 
 

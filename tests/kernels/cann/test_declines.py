@@ -5,12 +5,13 @@ import torch
 
 import hmops
 from hmops.kernels import cann
-from hmops.kernels.cann import mhc, vendor
+from hmops.kernels.cann import vendor
+from hmops.kernels.cann.mhc import sinkhorn
 from tests.backends.harness import Harness
 from tests.kernels.cann.targets import TARGETS
 
 FAULTS = {
-    "a narrowed limit": lambda patch: patch.setattr(mhc, "_STREAMS", (4, 8)),
+    "a narrowed limit": lambda patch: patch.setattr(sinkhorn, "STREAM_COUNTS", (4, 8)),
     "a lost kernel": lambda patch: patch.delitem(cann.kernels(), "sinkhorn"),
     "a chip that is not recognised": lambda patch: patch.delitem(vendor._CHIPS, "A2"),
 }

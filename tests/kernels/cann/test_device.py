@@ -3,6 +3,9 @@
 Meta tensors stand for the device's: they have no values, so any attempt to read one raises.
 """
 
+from types import SimpleNamespace
+from unittest import mock
+
 import pytest
 import torch
 
@@ -12,7 +15,9 @@ from hmops.core.torch_glue.torch_internals import TorchDispatchMode
 from hmops.kernels import cann
 from hmops.testing._flat import map_tensors
 from tests.kernels.cann.calls import every_call
-from tests.kernels.cann.doubles import installed
+from tests.kernels.cann.doubles import installed, metadata, tnd
+
+_NO_CHECKSUM = SimpleNamespace(crc32=lambda text: 0)
 
 
 class Lengths(torch.Tensor):
@@ -58,7 +63,9 @@ def on_device(name, double):
 
     def call(*args, **kwargs):
         args, kwargs = map_tensors(zeros, (args, kwargs))
-        return map_tensors(lambda tensor: torch.empty_like(tensor, device="meta"), double(*args, **kwargs))
+        with mock.patch.object(tnd, "check_cover"), mock.patch.object(metadata, "zlib", _NO_CHECKSUM):
+            results = double(*args, **kwargs)
+        return map_tensors(lambda tensor: torch.empty_like(tensor, device="meta"), results)
 
     return call
 
@@ -71,7 +78,7 @@ def calls():
 
 @pytest.mark.parametrize("name", cann.kernels())
 @pytest.mark.parametrize("lists", ["on the host", "on the device"])
-def test_only_the_indexers_lengths_cost_a_sync(calls, name, lists, monkeypatch):
+def test_only_the_dense_indexers_lengths_cost_a_sync(calls, name, lists, monkeypatch):
     primitive = registry[f"hmops::{name}"]
     reads_lengths = name.startswith("dsa_dense") and not name.endswith("backward") and lists == "on the device"
 

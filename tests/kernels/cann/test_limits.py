@@ -1,5 +1,6 @@
 """Each limit from both sides. Meta tensors make the large sizes free."""
 
+import re
 from functools import partial
 
 import pytest
@@ -53,14 +54,35 @@ def loss(heads=32, group=1, width=128, rope=64, dtype=BF16):
     return hmops.dsa_dense_indexer_kl_loss(*indexer, *teacher, *attention, own, scale=1.0, layout="BSND", **ropes)
 
 
-def attention(heads=2, width=512, rope=None, dtype=BF16, queries=4, entries=4, ratio=1, slots=3, window=None):
+def attention(
+    heads=2, width=512, rope=None, dtype=BF16, queries=4, entries=4, ratio=1, slots=3, window=None, **options
+):
     def operands(width):
         return empty(1, queries, heads, width, dtype=dtype), empty(1, entries, 1, width, dtype=dtype)
 
     ropes = operands(rope) if rope else (None, None)
     indices, ends = slots and empty(queries, 1, slots, dtype=torch.int32), empty(1, dtype=torch.int32)
-    options = {"compress_ratio": ratio, "sliding_window": window, "window_kv": window and empty(1, 4096, 1, width)}
+    options |= {"compress_ratio": ratio, "sliding_window": window, "window_kv": window and empty(1, 4096, 1, width)}
     return hmops.dsa_sparse_attention(*operands(width), *ropes, indices, 1.0, ends, ends, **options)
+
+
+v32 = partial(attention, entries=2**14, slots=2048, from_indexer=True)
+v4 = partial(attention, entries=2**14, ratio=4, slots=512, window=128, from_indexer=True)
+
+
+def top_k(heads=64, width=128, ratio=1, slots=2048):
+    operands = empty(1, 4, heads, width), empty(1, 2**14, 1, width), empty(1, 4, heads)
+    ends = empty(1, dtype=torch.int32)
+    return hmops.dsa_indexer(*operands, ends, ends, slots, compress_ratio=ratio)
+
+
+def sparse_loss(heads=64, slots=512, entries=2**14):
+    indexer = empty(1, 4, heads, 128), empty(1, entries, 1, 128), empty(1, 4, heads)
+    teacher = empty(1, 4, 2, 512), empty(1, entries, 1, 512), empty(4, 1, slots, dtype=torch.int32)
+    statistics, ends = [empty(1, 4, 2, dtype=F32)] * 2, [empty(1, dtype=torch.int32)] * 2
+    return hmops.dsa_kl_loss(
+        *indexer, *teacher, *statistics, None, None, *ends, 1.0, 1.0, compress_ratio=4, from_indexer=True
+    )
 
 
 def permute(tokens=2, top_k=1):
@@ -89,8 +111,8 @@ LIMITS = [
     ("950", post, "n", 6, 2, "needs n in 4, 6, 8, not 2"),
     ("950", post, "dtype", torch.float16, F32, "needs x in bfloat16, float16, not float32"),
     ("A3", pre, "width", 16, 24, "needs D a multiple of 16, not 24"),
-    ("A3", pre, "width", 16368, 16384, "needs n·D up to 65535, not 65536"),
-    ("A3", post, "width", 16368, 16384, "needs n·D up to 65535, not 65536"),
+    ("A3", pre, "width", 16368, 16400, "needs n·D up to 65535, not 65600"),
+    ("A3", post, "width", 16368, 16400, "needs n·D up to 65535, not 65600"),
     ("A3", sinkhorn, "n", 6, 16, "needs n in 4, 6, 8, not 16"),
     ("950", sinkhorn, "iterations", 100, 101, "needs sinkhorn_iters up to 100, not 101"),
     ("950", sinkhorn, "tokens", 65536, 65537, "needs tokens up to 65536, not 65537"),
@@ -106,8 +128,21 @@ LIMITS = [
     ("A2", attention, "heads", 128, 48, "needs N in 1, 2, 4, 8, 16, 32, 64, 128, not 48"),
     ("A3", attention, "width", 512, 576, "needs D = 512, not 576"),
     ("A2", attention, "rope", 64, 32, "needs Dr = 64, not 32"),
-    ("A2", attention, "dtype", torch.float16, F32, "needs query_nope in bfloat16, float16, not float32"),
-    ("A2", attention, "slots", 8193, None, "needs topk_indices for compressed_kv"),
+    ("A2", attention, "dtype", torch.float16, F32, "needs the queries in bfloat16, float16, not float32"),
+    ("A2", partial(attention, entries=8193), "slots", 8193, None, "needs topk_indices for compressed_kv"),
+    ("950", v32, "from_indexer", True, False, "needs from_indexer=True"),
+    ("950", v32, "slots", 8192, 8193, "needs K up to 8192, not 8193"),
+    ("950", v4, "ratio", 128, 129, "needs r up to 128, not 129"),
+    ("A2", top_k, "heads", 64, 65, "needs Hi up to 64, not 65"),
+    ("A2", top_k, "width", 128, 64, "needs Di = 128, not 64"),
+    ("A2", top_k, "slots", 8192, 8193, "needs K up to 8192, not 8193"),
+    ("A3", partial(top_k, ratio=4), "slots", 2048, 2049, "needs K up to 2048, not 2049"),
+    ("A3", partial(top_k, ratio=4), "heads", 64, 32, "needs Hi = 64, not 32"),
+    ("A3", top_k, "ratio", 128, 3, "needs r in 1, 2, 4, 8, 16, 32, 64, 128, not 3"),
+    ("A2", sparse_loss, "heads", 8, 4, "needs Hi in 8, 16, 32, 64, not 4"),
+    ("A2", sparse_loss, "slots", 8192, 256, "needs K in 512, 1024, 2048, 4096, 8192, not 256"),
+    ("A2", sparse_loss, "entries", 2**19, 2**19 + 1, "needs entries up to 524288, not 524289"),
+    ("950", sparse_loss, "slots", 2048, 4096, "needs K up to 2048, not 4096"),
     ("A2", attention, "window", 2048, 2049, "needs a window up to 2048, not 2049"),
     ("A2", attention, "queries", 2**24, 2**24 + 1, "needs tokens up to 16777216, not 16777217"),
     ("A2", partial(attention, ratio=4), "entries", 2**22, 2**22 + 1, "needs tokens up to 16777216, not 16777220"),
@@ -129,17 +164,31 @@ def reasons(chip, call, omni=True, **options):
 def test_limit(chip, call, option, inside, outside, reason):
     assert reasons(chip, call, **{option: inside})[0] is None
     forward, *backward = reasons(chip, call, **{option: outside})
-    assert forward == reason
+    assert reason in re.split(r" \(for [\w ]+\)(?:, or )?", forward)
     assert all(backward)
+
+
+@pytest.mark.parametrize(
+    ("call", "option", "inside", "outside", "reason"),
+    [
+        (v32, "slots", 3072, 1536, "needs K in 1024, 2048, 3072, 4096, 5120, 6144, 7168, 8192, not 1536"),
+        (v32, "entries", 2**17, 2**17 + 1, "needs keys up to 131072, not 131073"),
+        (v4, "slots", 1024, 2048, "needs K in 512, 1024, not 2048"),
+        (v4, "window", 128, 64, "needs a window of 128, not 64"),
+        (v4, "ratio", 4, 8, "needs r = 4, not 8"),
+        (v4, "from_indexer", True, False, "needs from_indexer=True"),
+    ],
+)
+def test_the_attentions_backward_has_narrower_limits_than_its_forward(call, option, inside, outside, reason):
+    assert reasons("A2", call, **{option: inside}) == [None, None]
+    forward, backward = reasons("A2", call, **{option: outside})
+    assert forward is None
+    assert reason in backward
 
 
 def test_the_950s_backward_needs_a_coarser_width_than_its_forward():
     assert reasons("950", pre, width=48) == [None, "needs D a multiple of 64, not 48"]
     assert reasons("A2", pre, width=48) == [None, None]
-
-
-def test_the_950_has_no_sparse_attention():
-    assert reasons("950", attention)[0] == "needs the chip in A2, A3, not 950"
 
 
 def test_what_is_not_limited():
@@ -150,14 +199,17 @@ def test_what_is_not_limited():
 @pytest.mark.parametrize("call", [pre, post])
 def test_mhc_on_a2_and_a3_without_omni(call):
     assert reasons("A2", call, False, width=128) == reasons("A3", call, False, width=99968) == [None, None]
-    assert reasons("A2", call, False, width=128, n=6) == ["needs n = 4, not 6"] * 2
-    assert reasons("A3", call, False, width=192) == ["needs D a multiple of 128, not 192"] * 2
-    assert reasons("A3", call, False, width=100096) == ["needs D up to 100000, not 100096"] * 2
+    for options, reason in [
+        ({"width": 128, "n": 6}, "needs n = 4, not 6"),
+        ({"width": 192}, "needs D a multiple of 128, not 192"),
+        ({"width": 100096}, "needs D up to 100000, not 100096"),
+    ]:
+        assert [found.startswith(reason) for found in reasons("A3", call, False, **options)] == [True, True]
 
 
 def test_what_cann_has_for_a_chip_is_used():
     assert reasons("950", loss) == [None, None]
-    neither = (
-        "needs npu_mhc_sinkhorn, which the installed CANN lacks for the A2, or else needs omni_training_custom_ops"
+    assert reasons("A2", sinkhorn, omni=False)[0] == (
+        "needs omni_training_custom_ops, which is not installed (for omni_training_custom_ops),"
+        " or needs npu_mhc_sinkhorn, which the installed CANN lacks for the A2 (for torch_npu)"
     )
-    assert reasons("A2", sinkhorn, omni=False) == [f"{neither}, which is not installed"] * 2

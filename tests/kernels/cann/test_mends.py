@@ -52,11 +52,15 @@ def test_axes_of_size_one_do_not_look_transposed(vendor_calls, draw, rows, inner
         "moe_token_unpermute",
     ],
 )
-def test_the_bindings_add_no_rounding_of_their_own(vendor_calls, name, monkeypatch):
-    """These doubles round once, so here cann can be held to the other backends' tolerance."""
+def test_the_bindings_add_no_rounding_of_their_own(name, monkeypatch):
+    """These doubles round once, so here cann can be held to the other backends' tolerance.
+
+    The fused mhc_pre is left out: it rounds d_x before the residual's gradient can be added.
+    """
     exact = {op: [kernel._replace(rounds_inside=False) for kernel in listed] for op, listed in cann.kernels().items()}
     monkeypatch.setattr(cann, "kernels", lambda: exact)
-    check(NAMED[name].call, *NAMED[name].args(torch.bfloat16))
+    with installed("A2", omni=True, ops_transformer=name != "mhc_pre-4x256"):
+        check(NAMED[name].call, *NAMED[name].args(torch.bfloat16))
 
 
 def test_a_transposed_weight_is_not_copied(draw):

@@ -92,7 +92,7 @@ def main(wheel_path):
         return call
 
     for chip in DEVICE_NAMES:
-        with installed(chip, adapt=through_the_wheel):
+        with installed(chip, adapt=through_the_wheel, ops_transformer=False):
             every_call()
 
     lenient = through_the_wheel("npu_swiglu", lambda x, /, **options: x)

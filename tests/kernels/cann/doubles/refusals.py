@@ -1,6 +1,7 @@
 import torch
 
 HALVES = (torch.float16, torch.bfloat16)
+POWERS_OF_TWO = (1, 2, 4, 8, 16, 32, 64, 128)
 FLOATS = (*HALVES, torch.float32)
 
 
@@ -26,5 +27,9 @@ def unwritten(shape, dtype=torch.float32):
 
 
 class Family:
+    """Its methods named npu_* stand for torch_npu's ops, and those in OPS for cann_ops_transformer's."""
+
+    OPS = ()
+
     def __init__(self, chip):
         self.chip = chip

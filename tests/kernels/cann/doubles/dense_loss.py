@@ -30,7 +30,7 @@ def index_scores(query_index, key_index, weights, hidden):
     return (terms * weights.T[..., None]).sum(0).masked_fill(hidden, -torch.inf), terms
 
 
-class Indexer(Family):
+class DenseLoss(Family):
     def check_indexer(self, query_index, key_index, weights):
         tokens, heads = query_index.shape[:2]
         require(heads in (8, 16, 32, 64), "8, 16, 32 or 64 indexer heads")

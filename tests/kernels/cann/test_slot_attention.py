@@ -33,7 +33,7 @@ LAYERS = {
 
 @pytest.fixture(autouse=True)
 def vendor_calls():
-    with installed("A2") as calls:
+    with installed("A2", ops_transformer=False) as calls:
         yield calls
 
 
