@@ -1,5 +1,5 @@
 # What a release must pass beyond `make test`.
-TORCH_VERSIONS ?= 2.9.1 2.14.1
+TORCH_VERSIONS ?= 2.9.1 2.10.0 2.14.1
 
 .PHONY: install-test test-torch-versions
 
