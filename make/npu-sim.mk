@@ -2,10 +2,13 @@
 # transform tests, and all of the simulation's own. QUICK=1 stands for EVERY=7.
 EVERY ?= $(if $(QUICK),7,1)
 
-.PHONY: demo-npu-sim test-npu-sim
+.PHONY: demo-npu-sim step-npu-sim test-npu-sim
 
 demo-npu-sim: build torch-npu-wheel $(VENV)/.dev
 	$(BIN)/python -m tests.npu_sim.demo
+
+step-npu-sim: build torch-npu-wheel $(VENV)/.dev
+	$(BIN)/python -m tests.npu_sim.step
 
 test-npu-sim: build torch-npu-wheel $(VENV)/.dev
 	HMOPS_TEST_ALL=1 $(BIN)/python -m pytest -p tests.npu_sim.plugin --every=$(EVERY) --numprocesses=$(JOBS) --dist=worksteal -q \
