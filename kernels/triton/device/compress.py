@@ -91,9 +91,9 @@ def pool_backward(
     for task in range(tl.program_id(0), pieces * columns, tl.num_programs(0)):
         piece, column = task // columns, task % columns * WIDTH
         sums = d_bias + (offset(tl.program_id(1), pieces) + piece) * ratio * stride
-        for step in range(HALVES * steps):
+        for tile in range(HALVES * steps):
             zeros = tl.zeros((ROWS, WIDTH), tl.float32)
-            store_tile(sums + step // steps * width, stride, step % steps * ROWS, ratio, column, width, zeros)
+            store_tile(sums + tile // steps * width, stride, tile % steps * ROWS, ratio, column, width, zeros)
         start, e_start = tl.cast(0, tl.int64), tl.cast(0, tl.int64)
         for document in range(documents):
             end = segment_end(ends, offset(tl.program_id(1), documents) + document, start, tokens, False)

@@ -173,7 +173,7 @@ def window_gradients(
             for head in range(0, tl.minimum(recent, 1) * heads, HEADS):
                 # A head that holds NaN is read as zeros, or it would spoil keys that it does not see. Its weights,
                 # which are NaN too, still reach the others.
-                sound = tl.abs(load_vector(in_rows(means, t, queries, heads), head, heads, HEADS)) < INFINITY
+                sound = tl.abs(load_vector(in_rows(means, t - band, band_rows, heads), head, heads, HEADS)) < INFINITY
                 own = in_rows(0, t, queries, heads * width)
                 total = _add_window_outer(
                     total, d_dots + at, slots, live, sound, query + own, width, head, heads, column, width

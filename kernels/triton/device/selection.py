@@ -32,7 +32,7 @@ def score_entries(
         e_end, stop = tl.minimum(e_start + (k_end - k_start) // ratio, entries), tl.minimum(q_end, band + band_rows)
         for i in range(tl.maximum(first, band), stop, QUERIES):
             seen = i + 1 + k_end - q_end - k_start
-            tiles = tl.cdiv(tl.minimum((seen + QUERIES - 1) // ratio, e_end - e_start), KEYS)
+            tiles = tl.cdiv(tl.minimum((seen + tl.minimum(QUERIES, stop - i) - 1) // ratio, e_end - e_start), KEYS)
             for tile in range(first_turn(dealt), tiles, tl.num_programs(0)):
                 j = tile * KEYS
                 found = indexer_scores(

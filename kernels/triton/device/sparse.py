@@ -33,7 +33,7 @@ def softmax(
 ):  # fmt: skip
     """Fills `probabilities`, in the keys' dtype, and the statistics.
 
-    Given `d_probabilities`, it fills `d_dots` alike, Σ p·dp in `means`, and the terms of the sinks' gradient instead.
+    Given `d_probabilities`, it fills `d_dots` alike, the band's Σ p·dp in `means`, and the terms of the sinks' gradient instead.
     """
     tiles = tl.cdiv(heads, HEADS)
     for task in range(tl.program_id(0), band_rows * tiles, tl.num_programs(0)):
@@ -63,7 +63,7 @@ def softmax(
             store_vector(maximum + own_heads, head, heads, reported_maximum(top, total))
             store_vector(exp_sum + own_heads, head, heads, total)
         else:
-            store_vector(means + own_heads, head, heads, mean)
+            store_vector(in_rows(means, t, band_rows, heads), head, heads, mean)
             store_vector(sink_terms + own_heads, head, heads, -mean * (tl.exp(sink - shift_of(top)) * share))
 
 

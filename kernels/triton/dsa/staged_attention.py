@@ -103,10 +103,11 @@ def dsa_sparse_attention_backward(
     d_bank = None if out.d_compressed_kv is None else gradient_bank(attention.bank)
     d_rope_bank = None if out.d_key_rope is None else gradient_bank(attention.rope_bank)
     d_window = None if out.d_window_kv is None else gradient_bank(attention.window)
-    means, sink_terms = (query_nope.new_empty(query_nope.shape[:3], dtype=torch.float32) for _ in range(2))
+    sink_terms = query_nope.new_empty(query_nope.shape[:3], dtype=torch.float32)
 
     def add_gradients(band: Band) -> None:
         d_dots = band.array(attention.heads, dtype=query_nope.dtype)
+        means = sink_terms.new_empty((*band.counts.shape, attention.heads))
         d_probabilities = band.dots(d_output, attention.width, attention.bank, attention.window)
         probabilities = attention.probabilities(
             band, d_probabilities=d_probabilities, d_dots=d_dots, means=means, sink_terms=sink_terms

@@ -124,3 +124,10 @@ def test_bad_lengths_are_clamped(on):
     call = {"kv": draw(1, 9, 2), "gate": draw(1, 9, 2), "position_bias": draw(1, 2, 2), "actual_seq_len": ends}
     pooled, _ = run_unchecked(on, "dsa_compress", {"pooled": (1, 3, 2), "positions": (1, 3)}, **call, overlap=False)
     torch.testing.assert_close(pooled, compress.dsa_compress(**call, batch_size=3)[0])
+
+
+@each_target
+def test_a_bands_scores_end_at_its_causal_width(on, low_bands):
+    """The first band sees 64 entries, though a whole tile of queries would see more."""
+    keys, ones = torch.arange(70.0, 0, -1).view(1, -1, 1, 1), torch.ones(1, 10, 1, 1)
+    assert on.forward(select, ones, keys, ones[..., 0], ([10], [70]), 2).tolist() == [[0, 1]] * 10
