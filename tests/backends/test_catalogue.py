@@ -3,17 +3,27 @@
 import pytest
 import torch
 
+from hmops.kernels.cpu import extension
 from hmops.testing._catalogue import RECORDS, VENDOR_SIZED
 from hmops.testing._deviation import same_bits
 from tests.backends.records import each_of, each_record
 from tests.repeats import repeats
 
-SEVERAL_COTANGENTS = [
-    record
+FLOAT_OUTPUTS = {
+    record: sum(out.is_floating_point() for out in record.call(*record.args(device="meta")))
     for record in (*RECORDS, *VENDOR_SIZED)
-    if record.differentiable and sum(out.is_floating_point() for out in record.call(*record.args(device="meta"))) > 1
+    if record.differentiable
+}
+ONE_OF_SEVERAL_COTANGENTS = [
+    pytest.param(record, used, id=f"{used}-{record.name}")
+    for record, count in FLOAT_OUTPUTS.items()
+    for used in range(count if count > 1 else 0)
 ]
 SEVERAL_GRADIENTS = [record for record in (*RECORDS, *VENDOR_SIZED) if record.differentiable > 1]
+on_the_best_isa = repeats(
+    "test_properties, which draws strides and absent cotangents for every instruction set",
+    lambda target: target.id in {f"cpu-{isa}" for isa in extension.supported_isas() if isa != extension.current_isa()},
+)
 
 
 def sliced(tensor):
@@ -54,6 +64,7 @@ def test_more_tokens_than_a_tile(on, record):
 
 @each_record
 @pytest.mark.parametrize("arrange", [sliced, padded])
+@on_the_best_isa
 def test_strided_operands_and_cotangents(on, record, arrange):
     def cotangents(outputs):
         normal = [torch.randn_like(out) if out.requires_grad else None for out in outputs]
@@ -64,6 +75,7 @@ def test_strided_operands_and_cotangents(on, record, arrange):
 
 @each_record
 @pytest.mark.parametrize("axis", [0, -1])
+@on_the_best_isa
 def test_expanded_operands_and_stride_0_cotangents(on, record, axis):
     """Every second float operand repeats along one axis, so that the result still varies along it."""
     args = list(record.args(on.dtype))
@@ -73,12 +85,12 @@ def test_expanded_operands_and_stride_0_cotangents(on, record, axis):
     on.check(record.call, *args, cotangents=lambda outputs: [out.new_tensor(3).expand_as(out) for out in outputs])
 
 
-@each_of(SEVERAL_COTANGENTS)
-@pytest.mark.parametrize("used", range(4))
+@pytest.mark.parametrize(("record", "used"), ONE_OF_SEVERAL_COTANGENTS)
+@on_the_best_isa
 def test_absent_cotangents(on, record, used):
     def cotangents(outputs):
         floats = [out for out in outputs if out.is_floating_point()]
-        return [torch.randn_like(out) if out is floats[used % len(floats)] else None for out in outputs]
+        return [torch.randn_like(out) if out is floats[used] else None for out in outputs]
 
     on.check(record.call, *record.args(on.dtype), cotangents=cotangents)
 

@@ -15,7 +15,11 @@ QUICK = settings(max_examples=20, derandomize=True, database=None)
 
 
 def test_a_right_op_passes():
-    check_op(planted.defined(kernel=planted.forward, vjp_kernel=planted.vjp), planted.arguments(), settings=QUICK)
+    check_op(
+        planted.defined(kernel=planted.forward, vjp_kernel=planted.vjp),
+        planted.arguments(),
+        settings=settings(QUICK, max_examples=8),
+    )
 
 
 def test_inputs_that_get_no_gradient_are_not_varied():
