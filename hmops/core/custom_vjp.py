@@ -15,17 +15,20 @@ from hmops.core.autodiff.first_order import of_derivative
 from hmops.core.autodiff.opaque import OfOpaqueBackward, OfOpaqueForward
 from hmops.core.autodiff.saved_layout import OUTPUTS, RESIDUALS, Layout, Layouts
 from hmops.core.dispatch.backends import REFERENCE
+from hmops.core.dispatch.mutation import run_without_mutation
 from hmops.core.facts import Facts
 from hmops.core.install import check_op_name, check_value_names, install
 from hmops.core.op import Op
 from hmops.core.primitive import Primitive, Specs, spec_of
 from hmops.core.signature import as_tuple, parameters_of
+from hmops.core.torch_glue.torch_internals import is_being_compiled
 from hmops.kernels.interface import Kernel, Spec
 
 # An empty result that backward always takes. It ties the gradients to the inputs in autograd's graph, whatever `fwd`
 # has saved, so that a second derivative raises instead of being zero.
 _LINK = "autograd_link"
 _RESULTS = *OUTPUTS, *RESIDUALS, _LINK
+_SYMBOLIC = {"int": "SymInt", "int?": "SymInt?"}
 
 
 def custom_vjp(
@@ -42,13 +45,14 @@ def custom_vjp(
     Both may be opaque: Triton, custom ops or a vendor's calls. The op works under autograd, `torch.func.grad`, `vmap`,
     `torch.compile` and export. Forward mode and second derivatives raise NotImplementedError; `define_op` gives those.
     Both functions must depend on their arguments alone, and change none of them. They get every call, in float64 and
-    with empty tensors too, whichever backend is forced.
+    with empty tensors too, whichever backend is forced. For dropout, take a seed or the random numbers as an argument:
+    a `fwd` that draws from torch's generator raises once the op has been compiled.
 
     Args:
         name: "namespace::op". Using a name again replaces that op.
         fwd: `fwd(*args) -> (outputs, saved)`. Annotate each parameter as `Tensor`, `int`, `float`, `bool`, `str`,
             `torch.dtype` or `Sequence[int]`, or one of them `| None`. Its tensors are contiguous. `outputs` is a tensor
-            or a tuple of up to 8. `saved` is any pytree of arguments, outputs, up to 16 other tensors, and constants
+            or a tuple of 2 to 8. `saved` is any pytree of arguments, outputs, up to 16 other tensors, and constants
             that follow from the shapes and options.
         bwd: `bwd(saved, cotangents) -> gradients`, a tuple with a tensor or None for each tensor parameter. Saved
             tensors are contiguous, but a cotangent may have any strides. One output has one bare cotangent. An unused
@@ -74,20 +78,29 @@ def custom_vjp(
         ```
     """
     check_op_name("custom_vjp", name)
-    parameters = parameters_of(name, fwd)
+    # As in a `custom_op`, a graph is not tied to an integer's value, which is often a length.
+    parameters = tuple(p._replace(type=_SYMBOLIC.get(p.type, p.type)) for p in parameters_of(name, fwd))
     check_value_names(name, parameters, _RESULTS)
     names = [p.name for p in parameters]
     tensors = tuple(p.name for p in parameters if p.is_tensor)
     anchor = next(p.name for p in parameters if p.type == "Tensor")
     layouts = Layouts(name, fwd, shapes, names)
 
+    is_compiled = False
+
     def result_specs(specs: dict[str, Any]) -> Specs:
+        nonlocal is_compiled
+        is_compiled |= is_being_compiled()
         return *map(layouts.of(specs).specs.get, (*OUTPUTS, *RESIDUALS)), Spec((0,), torch.float32)
+
+    def run_fwd(args: dict[str, Any]) -> Any:
+        return run_without_mutation(forward.name, lambda values: fwd(**values), args)  # `args` may hold copies
 
     def forward_kernel(wanted: Any, **call: Any) -> list[Tensor | None]:
         args = _contiguous(call, names)
         layout = layouts.of(_specs(args))
-        slots = layout.pack(args, layout.run(fwd, args, args[anchor].device))
+        with layout.refusing_randomness(args[anchor].device, is_compiled):
+            slots = layout.pack(args, run_fwd(args))
         samples = args[anchor].shape[: slots[OUTPUTS[0]].ndim - wanted[0].ndim]
         link = args[anchor].new_empty((*samples, 0), dtype=torch.float32)
         return [*map(slots.get, (*OUTPUTS, *RESIDUALS)), link]
@@ -97,12 +110,15 @@ def custom_vjp(
         layout = layouts.of(_specs(args))
         if sample_axes := call[_LINK].ndim - 1:
             layout.check_saves_like(layouts.of(_specs(args, sample_axes)))
-        saved = fwd(**_contiguous(call, names))[1] if layout.reruns else layout.unpack(call)
+        saved = run_fwd(_contiguous(call, names))[1] if layout.reruns else layout.unpack(call)
         gradients = as_tuple(bwd(saved, _cotangents(layout, call)))
         if len(gradients) != len(tensors):
-            raise TypeError(f"{name}: bwd gave {len(gradients)} gradients, expected one or None for each of {tensors}")
+            raise TypeError(
+                f"{name}: bwd gave {len(gradients)} gradients, expected one or None for each tensor: {tensors}"
+            )
         return gradients
 
+    forward_kernel.__doc__ = fwd.__doc__
     forward = Primitive(
         name, parameters, _RESULTS, result_specs, forward_kernel, anchor, Facts(name), tensors, is_opaque=True
     )
@@ -132,8 +148,8 @@ def _specs(args: dict[str, Any], leading_axes: int = 0) -> dict[str, Any]:
 
 
 def _contiguous(call: dict[str, Any], names: list[str]) -> dict[str, Any]:
-    """What `fwd` saves may depend on strides, as in `x.contiguous()`, and a Layout knows only shapes."""
-    return {name: call[name].contiguous() if isinstance(call[name], Tensor) else call[name] for name in names}
+    """What `fwd` saves may depend on strides, as in `x.contiguous()`, or on `requires_grad`. A Layout knows neither."""
+    return {name: arg.detach().contiguous() if isinstance(arg := call[name], Tensor) else arg for name in names}
 
 
 def _cotangents(layout: Layout, call: dict[str, Any]) -> Any:

@@ -14,8 +14,8 @@ from hmops.core.autodiff.reference import FromReference
 from hmops.core.autodiff.second_order import BySymmetry
 from hmops.core.autodiff.tangent_primitives import hvp_of, jvp_of
 from hmops.core.facts import Facts, parse_axes
-from hmops.core.install import check_op_name, check_value_names, install, installed_ops
-from hmops.core.op import Op
+from hmops.core.install import check_op_name, check_value_names, install
+from hmops.core.op import Op, installed_ops
 from hmops.core.primitive import Primitive, Specs
 from hmops.core.signature import REQUIRED, Parameter, Rule, as_tuple, parameters_of
 from hmops.core.torch_glue.lazy import when_imported

@@ -5,14 +5,12 @@ from collections.abc import Sequence
 
 from hmops.core.autodiff.passthrough import define_passthrough
 from hmops.core.autodiff.reference import FromReference
-from hmops.core.op import Op
+from hmops.core.op import Op, installed_ops
 from hmops.core.primitive import Primitive, aliases, registry
 from hmops.core.signature import Parameter
 from hmops.core.torch_glue.registration import Entry
 
 _RESERVED = {"backend", "batch_dims", "bind", "needs", "out", "wanted"}
-
-installed_ops: dict[str, Op] = {}
 
 
 def check_op_name(caller: str, name: str) -> None:
@@ -28,7 +26,7 @@ def check_value_names(op: str, parameters: Sequence[Parameter], results: Sequenc
         if not name.isascii():
             raise ValueError(f"{op}: the name {name} is not ASCII, as torch's schemas must be")
         if name in _RESERVED or names.count(name) > 1 or (name.startswith("d_") and name[2:] in names):
-            raise ValueError(f"{op}: the name {name} is reserved or used twice")
+            raise ValueError(f"{op}: the name {name} is reserved or used twice, so give it another")
     if not any(p.type == "Tensor" for p in parameters):
         raise ValueError(f"{op}: the forward needs a parameter annotated Tensor")
 

@@ -11,17 +11,27 @@ from hmops.core.autodiff.reference import FromReference
 from hmops.core.autodiff.saved import Origin, Saved
 from hmops.core.checks import check_convertible
 from hmops.core.dispatch import backends
-from hmops.core.primitive import Primitive, is_float, unwrap
+from hmops.core.primitive import Primitive, aliases, is_float, unwrap
 from hmops.core.signature import as_tuple
 from hmops.core.torch_glue.numpy_options import python_number
 from hmops.core.torch_glue.torch_internals import OpOverload
 from hmops.core.user_kernels import Declines, Decorator, registrar
 
+installed_ops: dict[str, "Op"] = {}
+
+
+def op_named(qualname: str) -> "Op":
+    """What unpickles an op. Stored models name this function, so it must not move."""
+    if (op := installed_ops.get(aliases.get(qualname, qualname))) is None:
+        raise RuntimeError(f"the op {qualname} is not defined. Import the module that defines it before loading.")
+    return op
+
 
 class Op:
     """An op that works under every transform. Call it like its forward.
 
-    Get one from `custom_vjp`, `define_op` or `hmops.primitives`.
+    Get one from `custom_vjp`, `define_op` or `hmops.primitives`. Like a function, it is pickled by name, and a copy
+    of it is the op itself.
 
     Attributes:
         primitive: Its entry in `torch.ops`, which also returns the residuals.
@@ -48,6 +58,9 @@ class Op:
 
     def __repr__(self) -> str:
         return f"<hmops op {self._forward.qualname}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return op_named, (self._forward.qualname,)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if kwargs or len(args) != len(self._names):

@@ -205,11 +205,11 @@ class Primitive:
             elif result is None and self.vectors:
                 conformed.append(like.new_zeros(spec.shape, dtype=spec.dtype))
             elif (
-                result is None
+                not isinstance(result, Tensor)
                 or result.shape != spec.shape
                 or result.is_floating_point() != spec.dtype.is_floating_point
             ):
-                found = None if result is None else f"{result.dtype} {list(result.shape)}"
+                found = f"{result.dtype} {list(result.shape)}" if isinstance(result, Tensor) else type(result).__name__
                 promised = f"{spec.dtype} {list(spec.shape)}"
                 raise RuntimeError(f"{self.name}: {source} gave {name} as {found}, but the shape rule says {promised}")
             else:

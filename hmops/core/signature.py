@@ -100,7 +100,11 @@ def parameters_of(op: str, function: Callable[..., Any], skip: Collection[str] =
     for name, declared in inspect.signature(function, eval_str=True).parameters.items():
         if name in skip:
             continue
+        if declared.kind not in (declared.POSITIONAL_OR_KEYWORD, declared.KEYWORD_ONLY):
+            raise TypeError(f"{op}: arguments are passed by name, so {name} cannot be starred or come before a /")
         base, optional = _without_none(declared.annotation)
+        if origin := typing.get_origin(base):  # typing.List[int] is list[int]
+            base = origin[typing.get_args(base)] if origin in (list, tuple, Sequence) else base
         if base not in _SCHEMA_TYPES:
             raise TypeError(
                 f"{op}: annotate {name} as Tensor, int, float, bool, str, torch.dtype or Sequence[int], "

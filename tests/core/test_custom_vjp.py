@@ -1,6 +1,8 @@
 """custom_vjp over kernels that no transform can see into."""
 
+import copy
 import io
+import pickle
 
 import numpy as np
 import pytest
@@ -218,3 +220,84 @@ def test_the_pair_is_its_only_backend():
         assert_close(backward(OPS["shapes"], *args), backward(plain, *args))
     with pytest.raises(TypeError, match="runs only its fwd and bwd"):
         OPS["shapes"].register_kernel("mine")
+
+
+def test_a_random_forward_is_not_compiled():
+    """The compiler takes two calls with the same arguments for one."""
+
+    def noisy(x: Tensor):
+        return x + torch.rand_like(x), ()
+
+    op, x = hmops.custom_vjp(fresh_name(), noisy, lambda _, d_y: (d_y,)), torch.ones(8, requires_grad=True)
+    assert (op(x) != op(x)).any()
+    with pytest.raises(RuntimeError, match="fwd draws random numbers"):
+        torch.compile(lambda x: op(x) - op(x), backend="aot_eager")(x)
+
+
+def sine_fwd(x: Tensor):
+    return x.sin(), x.cos()
+
+
+def doubling_fwd(x: Tensor):
+    return x.mul_(2).sin(), x
+
+
+def one_in_a_tuple(x: Tensor):
+    return (x.sin(),), x.cos()
+
+
+def starred(*tensors: Tensor):
+    return tensors[0], ()
+
+
+def by_autograd(x, d_y):
+    with torch.enable_grad():
+        return torch.autograd.grad(x.requires_grad_().sin(), x, d_y)
+
+
+@pytest.mark.parametrize(
+    ("fwd", "bwd", "message"),
+    [
+        (doubling_fwd, lambda x, d_y: (2 * d_y * x.cos(),), "changed x in place"),
+        (sine_fwd, lambda cos, d_y: (d_y.mul_(cos),), "changed d_y0 in place"),
+        (sine_fwd, lambda cos, d_y: (cos.mul_(d_y),), "changed saved0 in place"),
+        (one_in_a_tuple, lambda cos, cotangents: (cotangents[0] * cos,), "a single output bare"),
+        (sine_fwd, lambda cos, d_y: ((d_y * cos).numpy(),), "gave d_x as ndarray"),
+        (sine_fwd, by_autograd, "Use torch.func.vjp"),
+        (starred, None, "tensors cannot be starred"),
+    ],
+)
+def test_a_pair_that_breaks_the_rules_is_told_how(fwd, bwd, message):
+    for x in operands():
+        with pytest.raises((TypeError, RuntimeError), match=message):
+            backward(hmops.custom_vjp(fresh_name(), fwd, bwd), x)
+
+
+def test_fwd_sees_the_same_tensors_under_every_transform():
+    def fwd(x: Tensor, fill: float = float("nan")):
+        assert not x.requires_grad
+        return x.sin(), (x, fill)
+
+    op, x = hmops.custom_vjp(fresh_name(), fwd, lambda saved, d_y: (d_y * saved[0].cos(),)), torch.randn(3)
+    assert_close(backward(op, x), backward(torch.sin, x))
+
+
+def test_an_integer_argument_may_be_a_dynamic_size():
+    def fwd(x: Tensor, length: int):
+        return x / length, length
+
+    op = hmops.custom_vjp(fresh_name(), fwd, lambda length, d_y: (d_y / length,))
+    compiled = torch.compile(lambda x: op(x, len(x)), backend="aot_eager", fullgraph=True, dynamic=True)
+    for x in (torch.randn(3), torch.randn(5)):
+        with torch.compiler.set_stance("default" if len(x) == 3 else "fail_on_recompile"):
+            assert_close(backward(compiled, x), backward(lambda x: x / len(x), x))
+
+
+@pytest.mark.parametrize("op", [OPS["shapes"], hmops.primitives.swiglu], ids=repr)
+def test_a_model_that_holds_an_op_is_pickled_and_copied(op):
+    model = torch.nn.Module()
+    model.op = op
+    assert pickle.loads(pickle.dumps(model)).op is op
+    assert copy.deepcopy(model).op is op
+    with pytest.raises(RuntimeError, match="Import the module that defines it"):
+        pickle.loads(pickle.dumps(model).replace(b"::s", b"::z"))

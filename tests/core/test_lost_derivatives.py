@@ -88,3 +88,12 @@ def test_an_input_changed_between_fwd_and_bwd_raises(use):
     x[0].mul_(2)
     with pytest.raises(RuntimeError, match="x has been modified by an inplace operation"):
         hmops.primitives.swiglu.bwd(use(saved), y)
+
+
+def test_a_kernel_that_changes_its_cotangent_raises():
+    """The other term of the sum has the same cotangent."""
+    op = hmops.define_op(fresh_name(), *RULES["custom ops"], like_x)
+    op.register_vjp_kernel("in_place")(lambda d_y, x: d_y.mul_(3 * x * x))
+    x = torch.randn(3, requires_grad=True)
+    with pytest.raises(RuntimeError, match="changed d_y in place"):
+        (2 * x + op(x)).square().sum().backward()

@@ -1,7 +1,8 @@
 """How the `(outputs, saved)` of a `custom_vjp`'s forward go into a primitive's slots, and come out again."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -36,19 +37,20 @@ class Layout:
     def reruns(self) -> bool:
         return self.structure is None
 
-    def run(self, fwd: Callable[..., Any], args: dict[str, Any], device: torch.device) -> Any:
-        """A `fwd` that backward will run again is watched once, for other random numbers would give wrong gradients."""
-        if not self.reruns or self.is_known_to_repeat:
-            return fwd(**args)
+    @contextmanager
+    def refusing_randomness(self, device: torch.device, is_compiled: bool) -> Iterator[None]:
+        """Watch `fwd` once, if anything relies on its giving the same results each time."""
+        if self.is_known_to_repeat or not (self.reruns or is_compiled):
+            yield
+            return
         before = _random_states(device)
-        results = fwd(**args)
+        yield
         if not all(map(torch.equal, before, _random_states(device))):
+            cause = "backward cannot run it again" if self.reruns else "compiled code cannot merge or repeat its calls"
             raise RuntimeError(
-                f"{self.op}: fwd draws random numbers, so backward cannot run it again. "
-                "Have shapes return (outputs, saved)."
+                f"{self.op}: fwd draws random numbers, so {cause}. Make them, or a seed, an argument of the op."
             )
         self.is_known_to_repeat = True
-        return results
 
     def pack(self, args: dict[str, Any], results: Any) -> dict[str, Tensor]:
         """What `fwd` has really returned, by slot. Backward will go by this layout, so the two must agree."""
@@ -68,7 +70,10 @@ class Layout:
         for position, (leaf, described) in enumerate(zip(leaves, self.leaves, strict=True)):
             if not isinstance(described, Slot):
                 self._check_constant(position, leaf, described)
-            elif described.name in RESIDUALS and isinstance(leaf, Tensor):
+            elif not isinstance(leaf, Tensor):
+                found = type(leaf).__name__
+                raise RuntimeError(f"{self.op}: leaf {position} of saved is a {found}, expected a Tensor")
+            elif described.name in RESIDUALS:
                 slots[described.name] = leaf
             elif not _is_reshaped(leaf, (args | slots).get(described.name)) or leaf.shape != described.shape:
                 raise RuntimeError(
@@ -79,7 +84,9 @@ class Layout:
 
     def _check_constant(self, position: int, found: Any, expected: Any) -> None:
         try:
-            is_same = not isinstance(found, Tensor) and bool(found == expected)
+            is_same = not isinstance(found, Tensor) and bool(
+                found == expected or repr(found) == repr(expected) == "nan"
+            )
         except RuntimeError:  # from comparing the tensors inside an object that is no pytree
             is_same = False
         if not is_same:
@@ -90,7 +97,8 @@ class Layout:
 
     def unpack(self, values: dict[str, Any]) -> Any:
         return self.structure.unflatten(
-            values[leaf.name].contiguous().view(leaf.shape) if isinstance(leaf, Slot) else leaf for leaf in self.leaves
+            values[leaf.name].detach().contiguous().view(leaf.shape) if isinstance(leaf, Slot) else leaf
+            for leaf in self.leaves
         )
 
     def check_saves_like(self, of_one_sample: "Layout") -> None:
@@ -165,6 +173,8 @@ def _split(results: Any, source: str) -> tuple[tuple[Any, ...], Any]:
     outputs, kind = as_tuple(results[0]), Spec if source == "shapes" else Tensor
     if not 1 <= len(outputs) <= len(OUTPUTS) or not all(isinstance(output, kind) for output in outputs):
         raise TypeError(f"{source} must give as its outputs a {kind.__name__}, or a tuple of up to {len(OUTPUTS)}")
+    if len(outputs) == 1 and not isinstance(results[0], kind):  # else bwd's `cotangents[0]` would be a row
+        raise TypeError(f"{source} must give a single output bare, not in a tuple. Its cotangent comes bare too")
     return outputs, results[1]
 
 

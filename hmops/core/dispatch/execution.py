@@ -15,6 +15,7 @@ from hmops.core.dispatch import observers
 from hmops.core.dispatch.backends import AUTO, REFERENCE, RULE, BackendError
 from hmops.core.dispatch.choice import choose, warn_of_fallback, warn_once
 from hmops.core.dispatch.closures import run_watched
+from hmops.core.dispatch.mutation import run_without_mutation
 from hmops.core.dispatch.storage import check_storage
 from hmops.core.primitive import Primitive, unwrap, zeros_like_spec
 from hmops.core.signature import Rule
@@ -93,7 +94,8 @@ class DispatchPlan:
         if ignored := set(primitive.vectors) - set(self.kernel.names):
             raise TypeError(f"{primitive.name}: the {self.backend} kernel does not take {', '.join(sorted(ignored))}")
         has_derivatives = primitive.differentiable or primitive.vectors
-        self.call_kernel: Any = self._call_watched if has_derivatives and not primitive.is_built_in else self.kernel
+        self.may_close_over = bool(has_derivatives)
+        self.call_kernel: Any = self.kernel if primitive.is_built_in else self._call_users_kernel
         self.fills_out = "out" in self.kernel.names
         self.batch = tuple(args[primitive.names.index(primitive.anchor)].shape[:batch_dims])
         # Nested vmaps become one axis. That may copy a shared operand, as in torch's own rules, which for our CPU
@@ -164,12 +166,21 @@ class DispatchPlan:
     def _merged(self, values: Sequence[Any]) -> list[Any]:
         return [value.flatten(0, len(self.batch) - 1) if isinstance(value, Tensor) else value for value in values]
 
+    def _call_users_kernel(self, values: dict[str, Any]) -> Any:
+        kernel = self._call_watched if self.may_close_over else self.kernel
+        try:
+            return run_without_mutation(self.primitive.name, kernel, values)
+        except RuntimeError as error:
+            if "does not have a grad_fn" not in str(error):
+                raise
+            raise RuntimeError(
+                f"{self.primitive.name}: autograd records nothing inside a rule or kernel. Use torch.func.vjp there."
+            ) from error
+
     def _call_watched(self, values: dict[str, Any]) -> Any:
         """A user's kernel is watched until a call shows that it closes over no Parameter."""
         is_plain_torch = self.chosen.run is self.primitive.reference and not self.primitive.is_opaque
-        results, closes_over = run_watched(self.primitive.name, self.kernel, values, may_detach=is_plain_torch)
-        if not closes_over:
-            self.call_kernel = self.kernel
+        results, self.may_close_over = run_watched(self.primitive.name, self.kernel, values, may_detach=is_plain_torch)
         return results
 
     def _run_sample(self, args: Sequence[Any], targets: Sequence[Any]) -> Sequence[Tensor | None]:

@@ -214,7 +214,8 @@ def version_of(tensor: Any) -> int | None:
     """It rises with each change in place. What has no such count, as an inference tensor, gives None."""
     if not isinstance(tensor, torch.Tensor):
         return None
-    tensor = at_each_level(tensor)[-1]
+    while is_functorch_wrapped_tensor(tensor):
+        tensor = get_unwrapped(tensor)
     return None if tensor.is_inference() else tensor._version
 
 
