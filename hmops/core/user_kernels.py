@@ -68,7 +68,9 @@ def register_tangent_primitive(tangent: Primitive, of_forward: FromReference | N
 
 
 def _declining_unknown_options(primitive: Primitive, run: Callable[..., Any], declines: Declines | None) -> Any:
-    """A kernel that was written before an option existed would silently ignore it."""
+    """A kernel that was written before an option existed would silently ignore it. Our own grow with their ops."""
+    if str(getattr(run, "__module__", "")).startswith("hmops."):
+        return declines
     named = {name for function in (run, declines) if function for name in inspect.signature(function).parameters}
     unknown = [name for name in primitive.opt_in if name not in named]
 

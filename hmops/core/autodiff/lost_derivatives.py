@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 from hmops.core.primitive import Primitive, is_float, registry
 from hmops.core.torch_glue import torch_internals as internals
 
-_READ_MEMORY = Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.data_ptr
+_READ_MEMORY = Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.data_ptr, Tensor.untyped_storage
 _READ_NUMBERS = Tensor.item, Tensor.tolist, Tensor.__float__
 
 
@@ -45,11 +45,21 @@ class _Watch(TorchFunctionMode):
     def __init__(self, op: str, has_outer_tangents: bool) -> None:
         super().__init__()
         self.op, self.has_outer_tangents = op, has_outer_tangents
+        self.stop: str | None = None  # a call that stops derivatives on purpose
+
+    def check_results(self, results: Iterable[Any]) -> None:
+        """Detaching a part, such as a softmax's maximum, is harmless. Detaching all of it gives zeros."""
+        if self.stop and not any(map(_has_derivative, results)):
+            raise self._refusal(self.stop, "derivative")
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if (func in _READ_MEMORY and is_float(args[0])) or (func in _READ_NUMBERS and _has_derivative(args[0])):
             raise self._refusal(f"Tensor.{func.__name__}", "derivative")
+        if func is Tensor.detach and _has_derivative(args[0]):
+            self.stop = "Tensor.detach"
+        elif func is internals.set_grad_mode and torch.is_grad_enabled() and not args[0]:
+            self.stop = "torch.no_grad"
         if not _is_foreign(func):
             return func(*args, **kwargs)
         inputs = list(filter(is_float, internals.tree_leaves((args, kwargs))))
@@ -68,6 +78,11 @@ class _Watch(TorchFunctionMode):
             if any(map(_is_recorded, inputs)) and not any(map(internals.has_backward_formula, floats)):
                 raise self._refusal(str(func), "gradient")
         return results
+
+    def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
+        super().__exit__(kind, error, traceback)
+        if "Tensor that doesn't have storage" in str(error):  # how torch.func refuses C++ that reads memory
+            raise self._refusal("compiled code", "derivative") from error
 
     def _refusal(self, call: str, lost: str) -> NotImplementedError:
         return NotImplementedError(

@@ -73,8 +73,11 @@ class FromReference:
     def run(self, args: Sequence[Any], pinned: dict[str, Tensor], options: Options, is_jvp: bool = False) -> Tensors:
         pairs = zip(self.primitive.names, args, strict=True)
         args = [arg.detach() if is_float(arg) and name not in self.inputs else arg for name, arg in pairs]
-        with refusing_lost_derivatives(self.primitive, args, is_jvp):
-            return run_reference(self.primitive, args, options.batch_dims, self.broadcasts, pinned, options.backend)
+        with refusing_lost_derivatives(self.primitive, args, is_jvp) as watch:
+            results = run_reference(self.primitive, args, options.batch_dims, self.broadcasts, pinned, options.backend)
+        if watch:
+            watch.check_results(results)
+        return results
 
 
 def _zeros_laid_out_like(tensor: Tensor) -> Tensor:

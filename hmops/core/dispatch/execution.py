@@ -94,8 +94,9 @@ class DispatchPlan:
         if ignored := set(primitive.vectors) - set(self.kernel.names):
             raise TypeError(f"{primitive.name}: the {self.backend} kernel does not take {', '.join(sorted(ignored))}")
         has_derivatives = primitive.differentiable or primitive.vectors
-        self.may_close_over = bool(has_derivatives)
-        self.call_kernel: Any = self.kernel if primitive.is_built_in else self._call_users_kernel
+        self.may_close_over = bool(has_derivatives) and not primitive.is_built_in
+        is_users = not primitive.is_built_in or (self.backend in primitive.kernels and self.backend != REFERENCE)
+        self.call_kernel: Any = self._call_users_kernel if is_users and primitive.outputs else self.kernel
         self.fills_out = "out" in self.kernel.names
         self.batch = tuple(args[primitive.names.index(primitive.anchor)].shape[:batch_dims])
         # Nested vmaps become one axis. That may copy a shared operand, as in torch's own rules, which for our CPU

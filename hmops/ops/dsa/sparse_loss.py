@@ -252,15 +252,7 @@ def _reference_into(out: tuple[Tensor, ...], **arguments: Any) -> None:
         target.copy_(result)
 
 
-_backward = backward_from(_reference_into, "merge_weight")
-
-
-def _reference_backward(token_weights: Tensor | None, **arguments: Any) -> Any:
-    """A registered kernel is given only the opt-in options that it names."""
-    return _backward(token_weights=token_weights, **arguments)
-
-
 kl_op.register_kernel("reference")(_reference_kernel)
-kl_op.register_vjp_kernel("reference")(_reference_backward)
+kl_op.register_vjp_kernel("reference")(backward_from(_reference_into, "merge_weight"))
 register_tangent_primitives(kl_op, rules=["hvp"])
 kl_op.register_hvp_kernel("reference")(as_kernel(reference.dsa_kl_loss_hvp))
