@@ -10,6 +10,7 @@ from torch import Tensor
 
 from hmops.core.checks import INTEGERS, check_dtype, check_range, check_shape, holds
 from hmops.kernels.interface import Spec
+from hmops.kernels.transfer import upload
 from hmops.ops.index_lists import check_ends
 from hmops.reference.dsa.documents import MOST_KEY_TOKENS, Documents
 
@@ -76,7 +77,7 @@ def token_positions(tokens: Tensor, ends: Tensor | None) -> Tensor:
     if ends is None:
         return torch.arange(length, device=tokens.device).expand(batch, length)
     count = batch * length
-    ends = ends.to(tokens.device, non_blocking=True).clamp(0, count)
+    ends = upload(ends, tokens.device).clamp(0, count)
     sizes = F.pad(ends, (1, 0)).diff().int()  # Ascend sums int64 on its slow AI CPU
     starts = sizes.new_zeros(count + 1).scatter_add(0, ends.long(), sizes).cumsum(0, dtype=torch.int32)
     return (torch.arange(count, device=tokens.device) - starts[:-1]).view(batch, length)
