@@ -22,7 +22,7 @@ def compare(op, args, **options):
     return comparison
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
 def test_a_right_kernel_passes_with_figures_for_every_result(dtype):
     comparison = compare(planted.defined(kernel=widened, vjp_kernel=widened_vjp), planted.operands(dtype))
     assert [(found.name, found.is_gradient) for found in comparison.deviations] == [
@@ -34,9 +34,15 @@ def test_a_right_kernel_passes_with_figures_for_every_result(dtype):
     assert "agrees" in str(comparison)
 
 
-@pytest.mark.parametrize(
-    ("dtype", "error"), [(torch.float64, 1e-12), (torch.float32, 1e-4), (torch.float16, 1e-3), (torch.bfloat16, 1e-2)]
-)
+def test_a_small_error_in_float64():
+    """A registered kernel never gets float64, but a function with a reference does."""
+    args = planted.operands(torch.float64, rows=20)
+    check_backends(widened, args, reference=planted.forward)
+    with pytest.raises(AssertionError, match="output 0"):
+        check_backends(lambda x, w: widened(x, w) * (1 + 1e-12), args, reference=planted.forward)
+
+
+@pytest.mark.parametrize(("dtype", "error"), [(torch.float32, 1e-4), (torch.float16, 1e-3), (torch.bfloat16, 1e-2)])
 def test_a_small_error_in_either_direction(dtype, error):
     args = planted.operands(dtype, rows=20)
     op = planted.defined(kernel=lambda x, w: widened(x, w) * (1 + error), vjp_kernel=widened_vjp)

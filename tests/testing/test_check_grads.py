@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch import Tensor
 
-from hmops.testing import check_grads
+from hmops.testing import check_backends, check_grads
 from tests.testing import planted
 
 
@@ -33,10 +33,11 @@ def test_a_vjp_off_by_a_thousandth(factors, name, seed):
         check_grads(planted.defined(vjp), planted.operands(), seed=seed)
 
 
-def test_a_wrong_backward_kernel_under_a_right_rule():
+def test_a_wrong_backward_kernel_under_a_right_rule_is_left_to_check_backends():
     op = planted.defined(vjp_kernel=lambda d_y, x, w: planted.vjp(d_y * 1.001, x, w))
-    with pytest.raises(AssertionError, match="order 1, mode rev"):
-        check_grads(op, planted.operands())
+    check_grads(op, planted.operands())  # in float64, which no kernel gets
+    with pytest.raises(AssertionError, match="the gradient of"):
+        check_backends(op, planted.operands(torch.float32))
 
 
 def test_a_fault_in_an_argument_of_little_weight():
