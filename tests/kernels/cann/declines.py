@@ -63,6 +63,11 @@ def _is_refused(primitive, kernel, wanted, call):
         return True
     if call.get("temperature", 1) != 1:  # the vendor has no such argument
         return True
+    if (slots := call.get("topk_indices")) is not None:  # enough of them that the binding can choose a K to pass
+        entries = call.get("compressed_kv") or call["key"]
+        call = call | {
+            "topk_indices": slots._replace(shape=(*slots.shape[:-1], max(slots.shape[-1], entries.shape[1])))
+        }
     run, device = primitive.rule(kernel.run), call[primitive.anchor].device
 
     def zeros(spec):
