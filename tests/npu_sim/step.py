@@ -67,6 +67,7 @@ TOLERANCES = {"loss": 0.002, "indexer loss": 0.02, "gradient": 0.1}
 
 
 class Step(NamedTuple):
+    weights: dict
     loss: torch.Tensor
     indexer_loss: torch.Tensor
     gradients: dict
@@ -85,18 +86,22 @@ def packed_batch():
     return {"input_ids": tokens, "position_ids": positions, "labels": tokens.masked_fill(positions == 0, -100)}
 
 
-def train(model, batch, device):
+def train(model, batch, device, following=None):
+    """`following` has another run's steps, whose weights are taken before each, so that errors do not add up."""
     model = copy.deepcopy(model).to(device).train()
     batch = {name: tensor.to(device) for name, tensor in batch.items()}
     torch.compiler.reset()
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
     optimizer, steps = torch.optim.SGD(model.parameters(), LEARNING_RATE, foreach=False), []
-    for _ in range(STEPS):
+    for number in range(STEPS):
+        if following:
+            model.load_state_dict(following[number].weights)
+        weights = {name: tensor.cpu().clone() for name, tensor in model.state_dict().items()}
         with audit.of_compiled_code():
             outputs = compiled(**batch, use_cache=False)
             outputs.loss.backward()
         gradients = {name: p.grad.cpu().float() for name, p in model.named_parameters() if p.grad is not None}
-        steps.append(Step(outputs.loss.detach().cpu(), outputs.indexer_loss.detach().cpu(), gradients))
+        steps.append(Step(weights, outputs.loss.detach().cpu(), outputs.indexer_loss.detach().cpu(), gradients))
         optimizer.step()
         optimizer.zero_grad()
     return steps
@@ -140,7 +145,8 @@ def main(kinds):
         for name in ON_CANN_ALONE[kind]:
             assert served.get(name) == {"cann"}, name
         assert set().union(*served.values()) <= {"cann", "triton"}
-        assert_follows(on_npu, train(model, batch, "cpu"))
+        assert_follows(on_npu, train(model, batch, "cpu", following=on_npu))
+        assert on_npu[-1].loss < on_npu[0].loss
 
 
 if __name__ == "__main__":

@@ -46,11 +46,11 @@ def _scored(draw: Draw, tokens: int, layer: Layer, heads: int) -> tuple[Tensor, 
 
 
 def _attended(draw: Draw, tokens: int, layer: Layer, heads: int) -> tuple[Tensor, ...]:
-    """The queries and the entries, then the ropes or the window's keys and the sinks."""
+    """The queries and the entries, then the ropes or the sinks and the window's keys."""
     keys, scale = layer.prefix + tokens, _WIDTH**-0.5
     main = draw(1, tokens, heads, _WIDTH, scale=scale), draw(1, keys // layer.ratio, 1, _WIDTH)
     if layer.window:
-        return *main, draw(1, keys, 1, _WIDTH), draw(heads, wide=True)
+        return *main, draw(heads, wide=True), draw(1, keys, 1, _WIDTH)
     return *main, draw(1, tokens, heads, _ROPE, scale=scale), draw(1, keys, 1, _ROPE)
 
 
@@ -70,7 +70,7 @@ def _attention(name: str, layer: Layer) -> Record:
 
     def call(query: Tensor, entries: Tensor, *rest: Any) -> tuple[Tensor, ...]:
         *others, slots, query_ends, key_ends = rest
-        query_rope, key_rope, window_kv, sinks = (None, None, *others) if layer.window else (*others, None, None)
+        query_rope, key_rope, sinks, window_kv = (None, None, *others) if layer.window else (*others, None, None)
         operands = query, entries, query_rope, key_rope, slots if layer.slots else None, 0.7, query_ends, key_ends
         window = {"window_kv": window_kv, "sliding_window": layer.window, "sinks": sinks}
         return hmops.dsa_sparse_attention(*operands, compress_ratio=layer.ratio, from_indexer=True, **window)[:1]

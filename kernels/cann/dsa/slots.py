@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from hmops.kernels.cann.operands import dense
 from hmops.kernels.interface import Spec
 
 
@@ -47,7 +48,7 @@ def safe_slots(topk_indices: Tensor | None, visible: Tensor, count: int) -> Slot
     given = topk_indices.reshape(len(visible), -1)
     is_sound = meets_the_condition(given, visible)
     if given.shape[1] == count:
-        in_order = given.int().where((is_sound & (visible > count)).unsqueeze(1), in_order)
+        in_order = dense(given.int().where((is_sound & (visible > count)).unsqueeze(1), in_order))
     return Slots(in_order.unsqueeze(1), ~is_sound)
 
 

@@ -63,6 +63,8 @@ def _is_refused(primitive, kernel, wanted, call):
         return True
     if call.get("temperature", 1) != 1:  # the vendor has no such argument
         return True
+    if kernel.name.endswith("with no mask") and call["compressed_kv"] and call["topk_indices"] is None:  # nor can this
+        return True
     if (slots := call.get("topk_indices")) is not None:  # enough of them that the binding can choose a K to pass
         entries = call.get("compressed_kv") or call["key"]
         call = call | {
@@ -75,9 +77,9 @@ def _is_refused(primitive, kernel, wanted, call):
 
     if any(call[name] is None for name in primitive.vectors):
         call = call | primitive.absent_vectors(run, call)
-    values = {name: None if name.endswith("lengths") else zeros(spec) for name, spec in call.items()}
+    values = {name: None if name.endswith(("lengths", "qlen", "kvlen")) else zeros(spec) for name, spec in call.items()}
     try:
-        run(values | {"out": primitive.Outputs(*map(zeros, wanted))})
+        run(values | {"wanted": wanted, "out": primitive.Outputs(*map(zeros, wanted))})
     except Refused:
         return True
     return False

@@ -19,7 +19,7 @@ from tests.kernels.cann.calls import NAMED, every_call, primitive_calls
 from tests.kernels.cann.doubles import installed, omni_ops, ops_transformer_ops, package, torch_npu_ops
 
 NPU = SimpleNamespace(type="npu")  # torch.device knows the name only once torch_npu is loaded
-_FUSED_LOSS = "npu_sparse_lightning_indexer_grad_kl_loss"
+_NOT_ON_THE_950 = {"npu_sparse_lightning_indexer_grad_kl_loss", "npu_fused_linear_online_max_sum"}
 
 
 def test_hmops_imports_neither_torch_npu_nor_triton(tmp_path):
@@ -80,15 +80,18 @@ def test_each_chip_uses_the_ops_that_it_has():
 
     own, extension, omni = set(torch_npu_ops("A2")), set(ops_transformer_ops("A2")), set(omni_ops())
     assert reached("A3", ops_transformer=False)[0] == own - named(own, "sinkhorn")
-    assert reached("950", omni=True)[0] == (own | extension) - named(extension, "mhc") - {_FUSED_LOSS}
+    assert reached("950", omni=True)[0] == (own | extension) - named(extension, "mhc") - _NOT_ON_THE_950
     passed_over = named(own, "mhc") | named(omni, "post") | {"sparse_flash_mla_grad_metadata"}
     assert reached("A2", omni=True) == ((own | extension | omni) - passed_over, set(cann.kernels()))
 
 
 @pytest.mark.parametrize("lacking", torch_npu_ops("950"))
 def test_an_op_that_the_installed_version_lacks_is_a_reason_to_decline(lacking):
-    chip = "A2" if lacking == _FUSED_LOSS else "950"
+    chip = "A2" if lacking in _NOT_ON_THE_950 else "950"
     with installed(chip, adapt=lambda name, op: None if name == lacking else op, ops_transformer=False):
+        if lacking == "npu_fused_linear_online_max_sum":  # the next kernel needs no op of the vendor's
+            assert primitive_calls(NAMED["linear_log_probs-32x130"])[0].kernel.name == "tiles"
+            return
         assert f"needs {lacking}, which the installed torch_npu lacks" in _reasons()
 
 

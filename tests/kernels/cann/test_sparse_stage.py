@@ -159,6 +159,14 @@ def test_nan_in_padding_changes_nothing(layer, rows):
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
 
 
+def test_expanded_keys_give_the_bits_of_their_copies():
+    call = stage_of("v4 heavily compressed").attention
+    expanded = {name: call[name][..., :1].expand_as(call[name]) for name in ("window_kv", "compressed_kv")}
+    copies = {name: keys.contiguous() for name, keys in expanded.items()}
+    with installed("A2"):
+        torch.testing.assert_close(on_cann(OPS[0], call | expanded), on_cann(OPS[0], call | copies), rtol=0, atol=0)
+
+
 def set_slot(slot, value):
     return lambda indices: indices[0, 1, 0].index_fill_(0, torch.tensor(slot), value)
 

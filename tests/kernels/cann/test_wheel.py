@@ -33,7 +33,12 @@ def test_every_bound_op_fits_its_real_schema_and_shape_function(wheel):
     source = "".join(path.read_text(encoding="utf-8") for path in ROOT.glob("kernels/cann/**/*.py"))
     assert set(checked) == set(re.findall(r"\bnpu_\w+", source)) - set(omni_ops())
     without_shapes = {name for name, against in checked.items() if against == "schema"}
-    assert without_shapes == {"npu_mhc_pre_backward", "npu_mhc_sinkhorn_backward", "npu_mhc_post_backward"}
+    assert without_shapes == {
+        "npu_mhc_pre_backward",
+        "npu_mhc_sinkhorn_backward",
+        "npu_mhc_post_backward",
+        "npu_fused_linear_online_max_sum",
+    }
 
 
 @pytest.mark.parametrize(
