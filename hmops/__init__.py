@@ -18,7 +18,6 @@ from hmops.ops.dsa import (
     dsa_kl_loss,
     dsa_sparse_attention,
 )
-from hmops.ops.experts import moe_experts
 from hmops.ops.gate import mega_gate, mega_gate_route
 from hmops.ops.gate.losses import router_z_loss, sequence_balance_loss, switch_balance_loss
 from hmops.ops.gate_plan import MegaGatePlan, build_mega_gate_plan
@@ -26,6 +25,7 @@ from hmops.ops.grouped_matmul import PackedWeight, grouped_matmul
 from hmops.ops.log_probs import linear_log_probs
 from hmops.ops.mhc import mhc_head, mhc_post, mhc_pre, sinkhorn
 from hmops.ops.moe import moe_token_permute, moe_token_unpermute, swiglu
+from hmops.ops.moe.experts import moe_experts
 
 __all__ = [
     "BackendError",

@@ -11,9 +11,10 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 from hmops.core.checks import check_shape
 from hmops.core.torch_glue.compile_cache import key_by_rank
-from hmops.ops.experts import moe_experts, run_experts
 from hmops.ops.moe import moe_token_permute, moe_token_unpermute
+from hmops.ops.moe.experts import moe_experts
 from hmops.ops.slots import count_slots, slot_weights
+from hmops.reference.precision import wide
 
 _key_by_rank_while_tracing = torch.compiler.assume_constant_result(key_by_rank)
 
@@ -71,10 +72,10 @@ def _refuse_backward(_: Tensor) -> None:
 @torch.compiler.disable  # how many rows arrive is known only after a collective
 def _exchange(
     rows: Tensor, counts: Tensor, probs: Tensor, weights: list[Tensor], limit: float | None, mesh: DeviceMesh
-) -> tuple[Tensor, Tensor]:
+) -> Tensor:
     """Run `rows`, sorted with `counts[e]` for expert e, through experts that lie in equal blocks on `mesh`.
 
-    `probs` only passes through: where it needs a gradient, activation checkpointing runs the collectives again.
+    `probs` [rows, 1] go along and scale the results there, so that their gradient needs no result to be saved.
     """
     group, ranks = mesh.get_group(), mesh.size()
     # With its counts, each rank tells the others what it will need in backward.
@@ -87,18 +88,18 @@ def _exchange(
     summary = torch.cat([torch.stack([counts, arriving]).sum(-1), their_needs.T]).tolist()  # the one host sync
     sent, received, records, for_rows, for_weights, for_probs = summary
 
-    # Rows arrive by sender and then by expert. The matmuls want them by expert alone.
+    # Rows arrive by sender and then by expert. Each is here a token with one slot.
     experts = torch.arange(counts.shape[1], device=counts.device).repeat(ranks)
     expert_of_row = experts.repeat_interleave(arriving.flatten(), output_size=sum(received))
     dropped = len(rows) - sum(sent)  # they are sorted last, and stay here
-    rows = rows[: sum(sent)] if dropped else rows
+    rows, probs = (rows[: sum(sent)], probs[: sum(sent)]) if dropped else (rows, probs)
     rows = _AllToAll.apply(_alike_on_all_ranks(rows, for_rows, weights), sent, received, group)
-    rows, order = moe_token_permute(rows, expert_of_row.unsqueeze(-1))
-    rows = moe_token_unpermute(run_experts(rows, arriving.sum(0), weights[0].mT, weights[1].mT, limit), order)
+    probs = _AllToAll.apply(_alike_on_all_ranks(probs, for_probs, weights), sent, received, group)
+    rows = moe_experts(rows, expert_of_row.unsqueeze(-1), probs, weights[0].mT, weights[1].mT, limit=limit)
     rows = _AllToAll.apply(_alike_on_all_ranks(rows, for_weights, weights), received, sent, group)
     if rows.requires_grad and not all(records):
         rows.register_hook(_refuse_backward)
-    return F.pad(rows, (0, 0, 0, dropped)) if dropped else rows, _alike_on_all_ranks(probs, for_probs, weights)
+    return F.pad(rows, (0, 0, 0, dropped)) if dropped else rows
 
 
 def _expert_parallel(
@@ -109,8 +110,9 @@ def _expert_parallel(
         local = [_ScaleGradient.apply(weight, gradient_scale) for weight in local]
     rows, order = moe_token_permute(tokens, indices)
     counts = count_slots(indices, weights[0].shape[0])
-    rows, probs = _exchange(rows, counts, probs, local, limit, weights[0].device_mesh)
-    return moe_token_unpermute(rows, order, slot_weights(probs, indices, len(counts)))
+    row_probs, _ = moe_token_permute(wide(probs).flatten().unsqueeze(-1), order.unsqueeze(-1))
+    rows = _exchange(rows, counts, row_probs, local, limit, weights[0].device_mesh)
+    return moe_token_unpermute(rows, order, slot_weights(torch.ones_like(probs), indices, len(counts)))
 
 
 def distributed_experts(

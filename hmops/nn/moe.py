@@ -9,7 +9,7 @@ from hmops.core.checks import check_tensor, is_dtensor
 from hmops.nn._base import Device
 from hmops.nn._options import as_flag, as_number, as_size
 from hmops.nn._sharded import draw
-from hmops.ops.experts import moe_experts
+from hmops.ops.moe.experts import moe_experts
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh

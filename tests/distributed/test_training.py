@@ -20,6 +20,7 @@ from torch.utils.checkpoint import checkpoint
 import hmops
 from tests.distributed.ranks import LOOPBACK, mesh_of
 from tests.nn.model import STREAMS, WIDTH, Model
+from tests.ops import test_expert_memory as expert_memory
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "train_expert_parallel.py"
 
@@ -122,6 +123,17 @@ def test_expert_parallelism(on_two_ranks, first_share, highest, average, run):
     on_two_ranks(_expert_parallel, first_share, highest, average, run)
 
 
+def _expert_parallelism_saves_no_result():
+    layer = expert_memory.module().shard(mesh_of(2))
+    weights = [weight.to_local() for weight in layer.parameters()]
+    saved = torch.tensor(expert_memory.saved_for_a_token(layer, *expert_memory.inputs(), weights))
+    assert mean_over_ranks(saved) <= 1.15 * expert_memory.TOP_K * (expert_memory.WIDTH + 2 * expert_memory.INNER)
+
+
+def test_expert_parallelism_saves_no_result(on_two_ranks):
+    on_two_ranks(_expert_parallelism_saves_no_result)
+
+
 def _experts_on_dtensors(by_expert, placement, tokens):
     single, *inputs = experts_and_inputs(tokens)
     model = (
@@ -131,7 +143,7 @@ def _experts_on_dtensors(by_expert, placement, tokens):
     with CommDebugMode() as communication:
         actual = model(x.requires_grad_(), indices, probs)
     if placement == Shard(0):
-        assert communication.get_total_counts() == (3 if by_expert else 0)
+        assert communication.get_total_counts() == (4 if by_expert else 0)  # counts, rows, weights, results
     assert actual.placements == (placement,)
     expected = single(inputs[0].requires_grad_(), *inputs[1:])
     actual.full_tensor().sin().sum().backward()

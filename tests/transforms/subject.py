@@ -8,6 +8,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import hmops
 from hmops.core.autodiff.reference import run_reference
+from hmops.ops.moe import experts
 from hmops.reference.grouped_matmul import group_ends
 from hmops.reference.packed import decode
 
@@ -49,7 +50,10 @@ def _plain_call(op, *args):
 
 @contextmanager
 def plain_torch():
-    with mock.patch.object(hmops.Op, "__call__", _plain_call):
+    with (
+        mock.patch.object(hmops.Op, "__call__", _plain_call),
+        mock.patch.object(experts, "lean_experts", experts._composed),
+    ):
         yield
 
 

@@ -145,6 +145,11 @@ def is_exporting() -> bool:
     return torch.compiler._is_exporting_flag
 
 
+def is_in_dual_level() -> bool:
+    """Whether the caller has entered `forward_ad.dual_level`. Unlike a search for tangents, this leaves no trace."""
+    return torch.autograd.forward_ad._current_level >= 0
+
+
 def is_being_compiled() -> bool:
     """Unlike `torch.compiler.is_compiling`, also inside the fake rules that Dynamo runs."""
     return TracingContext.try_get() is not None

@@ -14,6 +14,7 @@ from hmops.integrations.transformers.parts.base import Part, contents
 from hmops.integrations.transformers.parts.hooks import has_own_hooks
 from hmops.ops.grouped_matmul import grouped_matmul
 from hmops.ops.moe import moe_token_permute, moe_token_unpermute, swiglu
+from hmops.ops.moe.experts import moe_experts
 from hmops.ops.slots import DROPPED, count_slots, slot_weights
 from hmops.reference.moe import dropped_last
 
@@ -28,6 +29,10 @@ def experts_forward(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k
     """`hidden_states` is [T, H]. The index E marks a slot that belongs to another rank, and adds nothing."""
     experts = expert_weight(self, "down_proj").shape[0]
     top_k_index = top_k_index.masked_fill(top_k_index == experts, DROPPED)
+    options = _swiglu_options(self)
+    if options is not None and not (self.has_bias or self.has_post_expert_norm):
+        weights = expert_weight(self, "gate_up_proj"), expert_weight(self, "down_proj")
+        return moe_experts(hidden_states, top_k_index, top_k_weights, *weights, **options).to(hidden_states.dtype)
     sizes, top_k_weights = count_slots(top_k_index, experts), slot_weights(top_k_weights, top_k_index, experts)
 
     def project(rows: Tensor, name: str) -> Tensor:
@@ -35,7 +40,11 @@ def experts_forward(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k
         return grouped_matmul(rows, expert_weight(self, name), bias, sizes, group_list_type=1)
 
     rows, sorted_indices = moe_token_permute(hidden_states, top_k_index)
-    inner = _gate(self, project(rows, "gate_up_proj")) if self.has_gate else self.act_fn(project(rows, "up_proj"))
+    if self.has_gate:
+        gate_up = project(rows, "gate_up_proj")
+        inner = self._apply_gate(gate_up) if options is None else swiglu(gate_up, **options)
+    else:
+        inner = self.act_fn(project(rows, "up_proj"))
     rows = project(inner, "down_proj")
     if self.has_post_expert_norm:
         owners = dropped_last(top_k_index).flatten().float().sort().values  # Ascend sorts integers on its AI CPU
@@ -43,15 +52,19 @@ def experts_forward(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k
     return moe_token_unpermute(rows, sorted_indices, top_k_weights).to(hidden_states.dtype)
 
 
-def _gate(experts: Any, gate_up: Tensor) -> Tensor:
+def _swiglu_options(experts: Any) -> dict[str, Any] | None:
+    """`swiglu`'s keywords, if the experts' gate is known to be that."""
+    if not experts.has_gate or "_apply_gate" in experts.__dict__:
+        return None
     gate, act_fn = type(experts)._apply_gate, getattr(experts, "act_fn", None)
-    is_plain_silu = isinstance(act_fn, nn.Module) and type(act_fn) in _SILUS and not has_own_hooks(act_fn)
-    if is_plain_silu and "_apply_gate" not in experts.__dict__:
-        if gate is _PLAIN_GATE:
-            return swiglu(gate_up)
-        if (gate.__module__, gate.__qualname__) == _CLAMPED_GATE and _is_a_limit(experts.limit):
-            return swiglu(gate_up, limit=experts.limit)
-    return experts._apply_gate(gate_up)
+    if gate is ClampedExperts._apply_gate:
+        return {"limit": experts.swiglu_limit} if _is_a_limit(experts.swiglu_limit) else None
+    if not (isinstance(act_fn, nn.Module) and type(act_fn) in _SILUS and not has_own_hooks(act_fn)):
+        return None
+    if gate is _PLAIN_GATE:
+        return {}
+    is_clamped = (gate.__module__, gate.__qualname__) == _CLAMPED_GATE and _is_a_limit(experts.limit)
+    return {"limit": experts.limit} if is_clamped else None
 
 
 def _is_a_limit(limit: Any) -> bool:

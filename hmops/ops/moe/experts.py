@@ -1,10 +1,14 @@
 """A whole layer of SwiGLU experts, composed of the other ops."""
 
+import torch
 from torch import Tensor
 
-from hmops.core.checks import check_shape, check_tensor, reported_as
+from hmops.core.checks import check_shape, check_tensor, is_dtensor, reported_as
+from hmops.core.torch_glue.numpy_options import python_number
+from hmops.core.torch_glue.torch_internals import is_exporting, is_in_dual_level, under_torch_func
 from hmops.ops.grouped_matmul import PackedWeight, grouped_matmul
 from hmops.ops.moe import moe_token_permute, moe_token_unpermute, swiglu
+from hmops.ops.moe.lean_backward import lean_experts
 from hmops.ops.slots import count_slots, slot_weights
 
 
@@ -22,6 +26,7 @@ def moe_experts(
     `hidden_states` [..., H] is T rows; `expert_indices` and `routing_weights` are [T, K], as the gate returns them.
     `gate_up_weight` is [E, H, 2·I] and `down_weight` [E, I, H]; transposed views cost nothing. `limit` is swiglu's.
     Either may be a `PackedWeight`, which is frozen. It has no capacity limit, and makes no host sync.
+    For backward it saves only its input and its first product.
     """
     named = {"hidden_states": hidden_states, "expert_indices": expert_indices, "routing_weights": routing_weights}
     for name, value in named.items():
@@ -38,19 +43,31 @@ def moe_experts(
     check_shape("moe_experts: down_weight", down_weight, experts, doubled // 2, width)
 
     with reported_as("moe_experts"):
-        permuted, sorted_indices = moe_token_permute(tokens, expert_indices)
-        outputs = run_experts(permuted, count_slots(expert_indices, experts), gate_up_weight, down_weight, limit)
+        sizes, limit = count_slots(expert_indices, experts), python_number(limit)
         routing_weights = slot_weights(routing_weights, expert_indices, experts)
-        return moe_token_unpermute(outputs, sorted_indices, routing_weights).view(hidden_states.shape)
+        operands = tokens, expert_indices, sizes, routing_weights, gate_up_weight, down_weight
+        return (lean_experts if _is_plain_autograd(operands) else _composed)(*operands, limit).view(hidden_states.shape)
 
 
-def run_experts(
-    rows: Tensor,
+def _is_plain_autograd(operands: tuple[Tensor | PackedWeight, ...]) -> bool:
+    """An autograd.Function is lost in an export, and would give zeros for a tangent's own tangent."""
+    tensors = [operand for operand in operands if isinstance(operand, Tensor)]
+    if not torch.is_grad_enabled() or under_torch_func() or is_in_dual_level() or is_exporting():
+        return False
+    return any(tensor.requires_grad for tensor in tensors) and not any(is_dtensor(tensor) for tensor in tensors)
+
+
+def _composed(
+    tokens: Tensor,
+    expert_indices: Tensor,
     sizes: Tensor,
+    routing_weights: Tensor,
     gate_up_weight: Tensor | PackedWeight,
     down_weight: Tensor | PackedWeight,
     limit: float | None,
 ) -> Tensor:
-    """`rows` are sorted by expert, `sizes[e]` of them for expert e."""
-    inner = swiglu(grouped_matmul(rows, gate_up_weight, None, sizes, group_list_type=1), limit=limit)
-    return grouped_matmul(inner, down_weight, None, sizes, group_list_type=1)
+    """The same values, by ops that each save for their own derivatives."""
+    rows, order = moe_token_permute(tokens, expert_indices)
+    rows = swiglu(grouped_matmul(rows, gate_up_weight, None, sizes, group_list_type=1), limit=limit)
+    rows = grouped_matmul(rows, down_weight, None, sizes, group_list_type=1)
+    return moe_token_unpermute(rows, order, routing_weights)
