@@ -16,6 +16,8 @@ UNBOUND = ("mega_gate", "dsa_compress", "mhc_head", "dsa_dense_attention_lse")
 _INEXPRESSIBLE = re.compile(
     r"has no |needs (a window$|from_indexer|topk_indices|the forward's output|its lengths on the host|K |up to \d+ e)"
 )
+# Lengths of zero, or a loss's kept gradients, would leave a binding nothing to ask the vendor.
+_SPARES_THE_VENDOR = re.compile("lengths$|^actual_seq|^kept_")
 _confirmed = set()
 
 
@@ -77,7 +79,7 @@ def _is_refused(primitive, kernel, wanted, call):
 
     if any(call[name] is None for name in primitive.vectors):
         call = call | primitive.absent_vectors(run, call)
-    values = {name: None if name.endswith(("lengths", "qlen", "kvlen")) else zeros(spec) for name, spec in call.items()}
+    values = {name: None if _SPARES_THE_VENDOR.search(name) else zeros(spec) for name, spec in call.items()}
     try:
         run(values | {"wanted": wanted, "out": primitive.Outputs(*map(zeros, wanted))})
     except Refused:
