@@ -126,3 +126,13 @@ def test_the_balance_losses_cost_no_sync():
         loss = hmops.sequence_balance_loss(logits, indices, mask=mask) + hmops.router_z_loss(logits, mask=mask)
     assert found == []
     torch.testing.assert_close(loss.cpu(), 1 + torch.ones(4).logsumexp(0) ** 2)
+
+
+@pytest.mark.parametrize("backend", ["cann", "triton"])
+def test_a_target_out_of_range_gives_nan_and_no_sync(backend):
+    targets, hidden = torch.tensor([1, 5, -100, -1]).to("npu"), ones(4, 3).requires_grad_()
+    with audit.recorded() as found, hmops.backend(backend):
+        log_probs = hmops.linear_log_probs(hidden, ones(5, 3), targets)
+        log_probs.sum().backward()
+    assert found == []
+    assert log_probs.isnan().tolist() == hidden.grad[:, 0].isnan().tolist() == [False, True, False, True]

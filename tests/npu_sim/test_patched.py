@@ -99,3 +99,7 @@ def test_offsets_that_do_not_fit_give_nan():
     with simulated("A2"), torch.no_grad():
         logits = model(**inputs).logits
     assert logits.cpu().isnan().all()
+
+
+def test_a_fused_loss():
+    assert_same_on_npu(patch(shallow("deepseek_v3")[1], fused_loss=True), packed_and_padded("position_ids"))
