@@ -1,6 +1,7 @@
 """Checks, run on every rank, that a model split among the ranks gives what one process gives."""
 
 import copy
+from types import MethodType
 
 import pytest
 import torch
@@ -8,8 +9,9 @@ import torch.distributed as dist
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
-from transformers import DynamicCache
+from transformers import DeepseekV32PreTrainedModel, DynamicCache, HYV4VLConfig, HYV4VLForConditionalGeneration
 from transformers.distributed import DistributedConfig
+from transformers.modeling_layers import GenericForSequenceClassification
 
 from hmops.core.dispatch import observers
 from hmops.integrations.transformers import LoadBalancer, patch, patch_report, unpatch
@@ -104,6 +106,24 @@ def takes_embeddings_and_shifted_labels():
     assert_same_step(single, cut, inputs)
 
 
+def sees_an_image():
+    """Hy4-VL, whose decoder gets embeddings and positions on three axes. The image lies across the cut."""
+    text = {name: value for name, value in pair("hy_v4")[0].config.to_dict().items() if name != "model_type"}
+    text["rope_parameters"] |= {"mrope_section": [1, 1, 0]}
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1, "num_hidden_layers": 1}
+    vision |= {"out_hidden_size": 32, "patch_size": 2, "max_image_size": 8}
+    config = HYV4VLConfig(text_config=text, vision_config=vision, image_token_id=0, video_token_id=1)
+    single, cut = twins(HYV4VLForConditionalGeneration(config))
+    tokens = batch(1, 15)["input_ids"].clamp(min=2)
+    assert_same_step(single, cut, {"input_ids": tokens, "labels": tokens})
+    with pytest.raises(ValueError, match="input_ids has other values"):
+        cut(input_ids=tokens.roll(dist.get_rank()))
+    tokens[:, 5:11] = 0
+    image = {"pixel_values": torch.randn(16, 12), "image_grid_thw": torch.tensor([[1, 4, 4]])}
+    image["mm_token_type_ids"] = (tokens == 0).int()
+    assert_same_step(single, cut, image | {"input_ids": tokens, "labels": tokens.where(tokens > 0, -100)})
+
+
 def fuses_the_loss(kind):
     """Against the loss that one process takes from its logits."""
     single, cut = twins(pair(kind)[1])
@@ -176,6 +196,11 @@ def refusals():
         ({name: rows[:, 8 * rank :] for name, rows in inputs.items()}, r"and \[2, 0\] on its rank 1"),
         ({"input_ids": inputs["input_ids"].roll(rank)}, "input_ids has other values"),
         ({"attention_mask": torch.ones(2, 8) if rank else None}, "attention_mask is absent"),
+        ({"attention_mask": torch.ones(2, 8).tril(6 + rank)}, "attention_mask has other values"),
+        ({"labels": inputs["labels"][:, rank:]}, r"labels is \[2, 8\] on the mesh's rank 0 and"),
+        ({"labels": inputs["labels"] if rank else None}, "labels is absent"),
+        ({"labels": inputs["labels"].roll(rank)}, "labels has other values"),
+        ({"shift_labels": inputs["labels"].roll(rank)}, "shift_labels has other values"),
         ({"attention_mask": torch.ones(2, 1, 8, 8)}, "context_parallel needs the sparse attention"),
         ({"labels": inputs["labels"][:, :4]}, "expected the whole batch's"),
         ({"cache": DynamicCache(config=cut.config)}, "takes no cache"),
@@ -183,6 +208,17 @@ def refusals():
     ]:
         with pytest.raises(ValueError, match=message):
             cut.eval()(**inputs | changed)
+    with pytest.raises(ValueError, match="input_ids has other values"):
+        cut.model(inputs["input_ids"].roll(rank))
+    with pytest.raises(ValueError, match="to generate"):
+        cut.generate(inputs["input_ids"], max_new_tokens=1)
+    cut.loss_function = lambda logits, **_: logits.mean()
+    with pytest.raises(ValueError, match="needs transformers' ForCausalLMLoss"):
+        cut(**inputs)
+    cut.forward = MethodType(type(cut).forward, cut)  # as TRL's trainers set theirs
+    with pytest.raises(ValueError, match="TRL's own head"):
+        cut(**inputs, fused_lm_head=True)
+    del cut.forward
     assert patch(cut).generate(inputs["input_ids"], max_new_tokens=1).shape == (2, 9)
     with pytest.raises(ValueError, match="has 2 dimensions"):
         patch(cut, context_parallel=mesh_of(1, dist.get_world_size()))
@@ -193,6 +229,12 @@ def refuses_what_it_cannot_cut():
         patch(shallow("glm5_next")[1], context_parallel=whole_mesh())
     with pytest.raises(ValueError, match="no sparse attention"):
         patch(shallow("deepseek_v3")[1], context_parallel=whole_mesh())
+
+    class Classifier(GenericForSequenceClassification, DeepseekV32PreTrainedModel):
+        pass
+
+    with pytest.raises(ValueError, match="Classifier, whose head reads whole rows"):
+        patch(Classifier(shallow("deepseek_v32")[0].config), context_parallel=whole_mesh())
 
 
 def saved_bytes(model, inputs):
@@ -247,6 +289,11 @@ def loaded(kind, folder, **parallelism):
 def split_by_transformers(kind, folder, parallelism, stages=("dense", "sparse"), cuts=False):
     single, model = loaded(kind, folder, **parallelism)
     mesh = mesh_of(parallelism["fsdp_size"], parallelism.get("tp_size", 1))["dp"] if cuts else None
+    if "tp_size" in parallelism:
+        with pytest.raises(ValueError, match="ranks of one tensor-parallel group"):
+            patch(model, context_parallel=whole_mesh())
+        with pytest.raises(ValueError, match="as under tensor parallelism"):
+            patch(model, fused_loss=True)
     for stage in stages:
         patch(single, indexer_loss=stage)
         patch(model, indexer_loss=stage, strict=True, fused_loss="tp_size" not in parallelism, context_parallel=mesh)

@@ -24,6 +24,7 @@ def test_with_no_indexer_loss(run, kind, implementation):
     [
         cut_models.reports_the_routers,
         cut_models.takes_embeddings_and_shifted_labels,
+        cut_models.sees_an_image,
         cut_models.balances,
         cut_models.refuses_what_it_cannot_cut,
         cut_models.sends_only_keys,

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
+from transformers.loss.loss_utils import ForCausalLMLoss
 
 from hmops.distributed.collectives import all_sum
 from hmops.distributed.cut import Cut, check_same_batch
@@ -17,7 +18,7 @@ from hmops.nn._document_span import DocumentSpan
 
 Arguments = dict[str, Any]
 
-_BATCH = "input_ids", "inputs_embeds", "attention_mask", "position_ids", "cu_seq_lens_q"
+_BATCH = "input_ids", "inputs_embeds", "attention_mask", "position_ids", "cu_seq_lens_q", "labels", "shift_labels"
 
 
 class SpanDocuments(Documents):
@@ -72,9 +73,15 @@ class SpanDocuments(Documents):
 
 
 def check_call(mesh: DeviceMesh, tokens: Tensor, arguments: Arguments) -> Tensor:
-    """Before any check that only some ranks might fail, which would leave the others waiting."""
-    batch = {name: value if isinstance(value := arguments.get(name), Tensor) else None for name in _BATCH}
-    agreement = check_same_batch(mesh, tokens.device, **batch)
+    """Before any check that only some ranks might fail, which would leave the others waiting.
+
+    A head makes it, since only that sees the labels, and hands the result to its decoder as `hmops_agreement`.
+    """
+    if (agreement := arguments.pop("hmops_agreement", None)) is None:
+        batch = {name: value if isinstance(value := arguments.get(name), Tensor) else None for name in _BATCH}
+        if (mask := batch["attention_mask"]) is not None:
+            batch["attention_mask"] = mask != 0  # floats are not compared
+        agreement = check_same_batch(mesh, tokens.device, **batch)
     if tokens.numel() == 0:
         raise ValueError("context_parallel cannot cut a batch with no tokens")
     if arguments.get("cache") is not None:
@@ -82,16 +89,20 @@ def check_call(mesh: DeviceMesh, tokens: Tensor, arguments: Arguments) -> Tensor
     return agreement
 
 
-def cut_labels(mesh: DeviceMesh, arguments: Arguments) -> Arguments:
+def cut_labels(head: Any, mesh: DeviceMesh, arguments: Arguments) -> Arguments:
     """A head's arguments, under which the mean of the ranks' losses is the whole batch's."""
+    tokens = arguments.get("input_ids") if arguments.get("inputs_embeds") is None else arguments["inputs_embeds"]
+    if tokens is not None:
+        arguments = arguments | {"hmops_agreement": check_call(mesh, tokens, arguments)}
     if isinstance(kept := arguments.get("logits_to_keep", 0), Tensor) or kept:
         raise ValueError("context_parallel takes no logits_to_keep: to generate, call `patch(model)` again without it")
     if arguments.get("labels") is None:
         return arguments
+    if head.loss_function is not ForCausalLMLoss:  # another might shift the labels again, or take the span's mean
+        raise ValueError("context_parallel needs transformers' ForCausalLMLoss: take any other loss from the outputs")
     labels, ignored = arguments["labels"], arguments.get("ignore_index", -100)
     shifted = arguments.get("shift_labels")
     shifted = F.pad(labels[:, 1:], (0, 1), value=ignored) if shifted is None else shifted.reshape(labels.shape)
-    tokens = arguments.get("input_ids") if arguments.get("inputs_embeds") is None else arguments["inputs_embeds"]
     if tokens is not None and tokens.shape[:2] != labels.shape:
         raise ValueError(f"labels has shape {list(labels.shape)}, expected the whole batch's {list(tokens.shape[:2])}")
     count = arguments.get("num_items_in_batch")

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from types import CellType, MethodType
 from typing import Any
 
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
@@ -43,6 +44,15 @@ def _references_to_forward(module: nn.Module) -> Iterator[tuple[Any, str]]:
 
     for cell in module.forward.__closure__ or ():
         yield from search(cell)
+
+
+def overlaps_tensor_parallelism(model: nn.Module, mesh: DeviceMesh) -> bool:
+    """Whether `mesh` has another rank with which this one splits the model's layers, and so must share its tokens."""
+    whole = getattr(model, "_device_mesh", None)
+    if whole is None or "tp" not in (whole.mesh_dim_names or ()):
+        return False
+    ours, theirs = (dist.get_process_group_ranks(group) for group in (mesh.get_group(), whole.get_group("tp")))
+    return len(set(ours) & set(theirs)) > 1
 
 
 def is_split_by_output(projection: nn.Module) -> bool:

@@ -9,6 +9,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from transformers import PreTrainedModel
 
 from hmops.distributed.cut import check_mesh
+from hmops.integrations.transformers.model_parallel import overlaps_tensor_parallelism
 from hmops.integrations.transformers.parts import fused_loss as fusing
 from hmops.integrations.transformers.parts.base import Part, part_of, set_part, stock_class
 from hmops.integrations.transformers.parts.decoders import Decoder, SparseDecoder, attending_layers
@@ -68,7 +69,7 @@ def patch(
         _refuse(f"strict=True, but some modules would stay stock:\n{_table(survey)}\n")
     parts = passed | survey.fallbacks
     learners = _learners(survey, parts) if indexer_loss else []
-    cut = [] if context_parallel is None else _decoders_to_cut(survey, parts)
+    cut = [] if context_parallel is None else _decoders_to_cut(survey, parts, context_parallel)
     heads = [module for module in survey.names if _is_around(module, learners + cut)]
     fused = _language_models(survey) if fused_loss else []
 
@@ -152,13 +153,18 @@ def _learners(survey: Survey, parts: Assignment) -> list[nn.Module]:
     return learners
 
 
-def _decoders_to_cut(survey: Survey, parts: Assignment) -> list[nn.Module]:
+def _decoders_to_cut(survey: Survey, parts: Assignment, mesh: DeviceMesh) -> list[nn.Module]:
     decoders = _sparse_decoders(parts)
     if not decoders:
         _refuse(f"context_parallel is given, but the model has no sparse attention that passed:\n{_table(survey)}\n")
     for module, part in parts.items():
         if not part.can_be_cut or (is_a(part, Decoder) and module not in decoders):
             _refuse(f"context_parallel cannot cut {survey.names[module]}, a {stock_class(module).__name__}")
+    for module in survey.names:
+        if overlaps_tensor_parallelism(module, mesh):
+            _refuse("context_parallel has ranks of one tensor-parallel group, which must all run the same tokens")
+        if _is_around(module, decoders) and isinstance(getattr(module, "score", None), nn.Module):
+            _refuse(f"context_parallel cannot serve {stock_class(module).__name__}, whose head reads whole rows")
     return decoders
 
 

@@ -25,7 +25,7 @@ class Head(Part):
         step_labels, return_dict = arguments.get("num_items_in_batch"), arguments.pop("return_dict", None)
         loss = IndexerLoss(arguments, by_labels=step_labels is not None)
         mesh = context_mesh(self)
-        arguments = arguments if mesh is None else cut_labels(mesh, arguments)
+        arguments = arguments if mesh is None else cut_labels(self, mesh, arguments)
         outputs = stock(**arguments, hmops_loss=loss, return_dict=True)
         if mesh is not None and outputs.get("loss") is not None:
             outputs.loss = mean_over_ranks(mesh, outputs.loss)
