@@ -24,14 +24,18 @@ class _Student:
         return chunk.rows(self.queries), chunk.gather(self.bank), chunk.rows(self.weights).to(self.bank.dtype)
 
 
-class _Teacher:
+class Teacher:
     def __init__(self, queries: Tensor, keys: Tensor, softmax_max: Tensor, softmax_sum: Tensor, scale: float) -> None:
         self.queries, self.bank, self.scale = flat(queries, 2), bank_of(keys), scale
         self.softmax_max, self.softmax_sum = flat(softmax_max, 1), flat(softmax_sum, 1)
 
+    def logits(self, chunk: Chunk) -> Tensor:
+        """[queries, heads, slots]."""
+        return self.scale * (chunk.rows(self.queries) @ chunk.gather(self.bank).mT)
+
     def probabilities(self, chunk: Chunk) -> Tensor:
         """[queries, 1, slots]. One softmax over heads and slots renormalises them, even where they would underflow."""
-        logits = chunk_stage("AttentionLogits", self.scale * (chunk.rows(self.queries) @ chunk.gather(self.bank).mT))
+        logits = chunk_stage("AttentionLogits", self.logits(chunk))
         logs = logits - self.softmax_max[chunk.queries, :, None] - self.softmax_sum[chunk.queries, :, None].log()
         shares = logs.where(chunk.filled, -torch.inf).flatten(1).softmax(-1).view_as(logs)
         return chunk_stage("Teacher", shares.sum(1, keepdim=True).where(chunk.filled, 0))
@@ -48,8 +52,8 @@ class _Comparison(NamedTuple):
     p: Tensor
 
 
-def _compare(student: _Student, teacher: _Teacher, slots: Slots) -> Iterator[tuple[Chunk, _Comparison]]:
-    for chunk in slots.chunks(sum((*student.queries.shape[1:], *teacher.queries.shape[1:]))):
+def _compare(student: _Student, teacher: Teacher, slots: Slots) -> Iterator[tuple[Chunk, _Comparison]]:
+    for chunk in slots.chunks(sum((*student.queries.shape[1:], teacher.queries.shape[1], teacher.bank.shape[1]))):
         q, keys, w = student.operands(chunk)
         dots, scores = score_slots(q, keys, w, chunk.filled)
         p = teacher.probabilities(chunk).to(q.dtype)
@@ -86,9 +90,22 @@ def dsa_kl_loss(
 
     `token_weights` [batch, queries] are factors on the queries' terms. `from_indexer` is for kernels.
     """
-    student = _Student(index_query, index_key, merge_weight)
-    teacher = _Teacher(with_rope(query, query_rope), with_rope(key, key_rope), softmax_max, softmax_sum, scale)
+    teacher = Teacher(with_rope(query, query_rope), with_rope(key, key_rope), softmax_max, softmax_sum, scale)
     slots = Slots(index_query, index_key, topk_indices, actual_seq_qlen, actual_seq_kvlen, compress_ratio)
+    return divergence(index_query, index_key, merge_weight, teacher, slots, token_weights, keep_gradients)
+
+
+def divergence(
+    index_query: Tensor,
+    index_key: Tensor,
+    merge_weight: Tensor,
+    teacher: Teacher,
+    slots: Slots,
+    token_weights: Tensor | None,
+    keep_gradients: bool,
+) -> tuple[Any, ...]:
+    """`dsa_kl_loss`, from any teacher."""
+    student = _Student(index_query, index_key, merge_weight)
     terms, d_queries, d_weights = (Collected(index_query) for _ in range(3))
     d_bank = torch.zeros_like(student.bank)
     for chunk, (q, keys, w, dots, log_y, p) in _compare(student, teacher, slots):
@@ -181,7 +198,7 @@ def dsa_kl_loss_hvp(
 ) -> Gradients:
     student = _Student(index_query, index_key, merge_weight)
     tangents = _Student(t_index_query, t_index_key, t_merge_weight)
-    teacher = _Teacher(with_rope(query, query_rope), with_rope(key, key_rope), softmax_max, softmax_sum, scale)
+    teacher = Teacher(with_rope(query, query_rope), with_rope(key, key_rope), softmax_max, softmax_sum, scale)
     slots = Slots(index_query, index_key, topk_indices, actual_seq_qlen, actual_seq_kvlen, compress_ratio)
     t_d_queries, t_d_bank, t_d_weights = Collected(index_query), torch.zeros_like(student.bank), Collected(index_query)
     for chunk, (q, keys, w, dots, log_y, p) in _compare(student, teacher, slots):

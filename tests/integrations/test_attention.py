@@ -9,6 +9,7 @@ from torch.testing import assert_close
 
 from hmops.core.dispatch import choice
 from hmops.integrations.transformers import patch
+from hmops.reference.dsa import chunks
 from tests.integrations.test_patch import assert_same_step, hmops_calls
 from tests.integrations.tiny import batch, gradients
 from tests.integrations.zoo import SPARSE, padded, pair
@@ -51,21 +52,44 @@ def test_latent_attention_is_expanded_when_short(kind):
     assert_same_step(patched, stock, **padded())
 
 
-@pytest.mark.parametrize(
-    ("changes", "inputs", "reason"),
-    [
-        ({"attention_dropout": 0.5}, batch, "attention_dropout"),
-        ({}, lambda: batch() | {"output_attentions": True}, "output_attentions"),
-    ],
-    ids=["dropout", "weights"],
-)
+@pytest.mark.parametrize(("kind", "stage"), [("deepseek_v4", "sparse"), ("deepseek_v32", None), ("hy_v4", "dense")])
+def test_attention_dropout_that_drops_nothing_changes_nothing(kind, stage, monkeypatch):
+    monkeypatch.setattr(chunks, "CHUNK_ELEMENTS", 1 << 12)
+    models = [patch(pair(kind, attention_dropout=rate)[1], indexer_loss=stage, strict=True) for rate in (1e-12, 0.0)]
+    assert_same_step(*models, **padded())
+
+
+def test_attention_dropout_drops_as_stock_does():
+    """Over many copies of a row, the attention's output has stock's mean and spread."""
+    tokens, moments = batch(1, 6)["input_ids"].expand(2000, -1), []
+    for model in pair("deepseek_v32", num_hidden_layers=1, attention_dropout=0.3):
+        attention = model.model.layers[0].self_attn
+        attention.register_forward_hook(lambda _, __, outputs: moments.append(torch.std_mean(outputs[0], 0)))
+        with torch.no_grad():
+            model(tokens)
+    (stock_spread, stock_mean), (spread, mean) = moments
+    assert ((mean - stock_mean).abs() < 6 * stock_spread * (2 / len(tokens)) ** 0.5).all()
+    assert_close(spread, stock_spread, rtol=0.15, atol=0)
+
+
+def test_backward_drops_what_forward_dropped():
+    model, inputs = pair("deepseek_v32", num_hidden_layers=1, attention_dropout=0.5)[1], batch()
+
+    def loss(parameters):
+        torch.manual_seed(1)
+        return torch.func.functional_call(model, parameters, (), inputs).loss
+
+    parameters = {name: value for name, value in model.named_parameters() if "indexer" not in name}
+    recomputed = torch.autograd.grad(loss(parameters), list(parameters.values()))
+    assert_close(recomputed, tuple(torch.func.grad(loss)(parameters).values()))
+
+
 @pytest.mark.parametrize("kind", ["deepseek_v4", "hy_v4"])
-def test_what_the_ops_cannot_serve_runs_the_stock_code(kind, changes, inputs, reason, monkeypatch):
+def test_the_attention_weights_come_from_the_stock_code(kind, monkeypatch):
     monkeypatch.setattr(choice, "_warned", set())
-    (stock, patched), inputs = pair(kind, **changes), inputs()
-    torch.manual_seed(1)
+    reason = "output_attentions"
+    (stock, patched), inputs = pair(kind), batch() | {reason: True}
     expected = stock(**inputs)
-    torch.manual_seed(1)
     with pytest.warns(UserWarning, match=f"transformers' own attention, .* because .*{reason}"):
         actual = patched(**inputs)
     assert_close((actual.logits, actual.attentions), (expected.logits, expected.attentions))
@@ -122,8 +146,18 @@ def test_a_hook_may_change_the_expanded_keys(kind, implementation):
             if name.endswith("kv_b_proj"):
                 module.register_forward_hook(lambda _, __, output: output.tanh())
     assert_same_step(patched, stock, **padded())
-    with pytest.raises(ValueError, match="kv_b_proj has a hook"):
-        patch(patched, indexer_loss="sparse")(**batch())
+
+
+@pytest.mark.parametrize(("kind", "stage"), [("deepseek_v32", "sparse"), ("hy_v4", "dense"), ("glm5_next", "sparse")])
+def test_the_indexers_learn_from_keys_that_are_not_absorbed(kind, stage):
+    """A hook that doubles `kv_b_proj`'s output is a weight of twice the size."""
+    hooked, doubled = (patch(pair(kind)[1], indexer_loss=stage) for _ in range(2))
+    for name, module in hooked.named_modules():
+        if name.endswith("kv_b_proj"):
+            module.register_forward_hook(lambda _, __, output: 2 * output)
+            doubled.get_submodule(name).weight.data *= 2
+            doubled.get_submodule(name).weight.register_hook(lambda gradient: 2 * gradient)
+    assert_same_step(hooked, doubled, **padded())
 
 
 def test_a_mask_that_a_hook_sets_is_refused():

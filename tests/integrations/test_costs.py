@@ -47,7 +47,9 @@ def largest_array(model, inputs):
     return arrays.size
 
 
-@pytest.mark.parametrize("change", ["self_attn", "indexer", "kv_b_proj", "wrapper", "dropout", "hole"])
+@pytest.mark.parametrize(
+    "change", ["self_attn", "indexer", "kv_b_proj", "wrapper", "dropout", "attention_dropout", "hole"]
+)
 def test_nothing_brings_back_the_square(change):
     model, inputs = shallow("deepseek_v32")[1], padded(512, [(0, 512)]) | {"use_cache": False}
     layer = model.model.layers[0]
@@ -55,6 +57,8 @@ def test_nothing_brings_back_the_square(change):
         layer.self_attn = checkpoint_wrapper(layer.self_attn)
     elif change == "dropout":
         model = get_peft_model(model, LoraConfig(r=2, target_modules=["kv_b_proj"], lora_dropout=0.05)).train()
+    elif change == "attention_dropout":
+        layer.self_attn.attention_dropout = 0.1
     elif change == "hole":
         inputs["attention_mask"][0, 9] = 0
     else:

@@ -3,7 +3,9 @@
 import pytest
 import torch
 from torch.testing import assert_close
+from transformers import StaticCache
 
+from hmops.integrations.transformers import patch
 from tests.integrations.test_attention import WIDE_LATENT
 from tests.integrations.test_patch import hmops_calls
 from tests.integrations.tiny import batch
@@ -11,9 +13,9 @@ from tests.integrations.zoo import SPARSE, padded, pair
 
 
 @torch.no_grad()
-def in_steps(models, tokens, lengths, mask=None):
+def in_steps(models, tokens, lengths, mask=None, cache=None):
     """The logits, with the models taking turns at one cache."""
-    cache, logits, stop = None, [], 0
+    logits, stop = [], 0
     for turn, length in enumerate(lengths):
         start, stop = stop, stop + length
         seen = None if mask is None else mask[:, :stop]
@@ -41,10 +43,23 @@ def test_a_cache_that_generation_edits(options):
     assert torch.equal(actual, expected)
 
 
-def test_a_static_cache_runs_the_stock_attention():
-    prompt, options = batch()["input_ids"], {"max_new_tokens": 3, "cache_implementation": "static"}
-    expected, actual = (model.eval().generate(prompt, **options) for model in pair("deepseek_v32"))
-    assert torch.equal(actual, expected)
+@pytest.mark.parametrize("kind", SPARSE)
+def test_generation_with_a_static_cache_runs_on_the_ops(kind):
+    (stock, patched), prompts = pair(kind), padded(4, [(0, 4), (2, 4)])
+    options = {"max_new_tokens": 6, "cache_implementation": "static", "attention_mask": prompts["attention_mask"]}
+    options |= {"output_logits": True, "return_dict_in_generate": True}
+    models = stock, patch(patched, strict=True)
+    expected, actual = (model.eval().generate(prompts["input_ids"], **options).logits for model in models)
+    assert_close(actual, expected)
+
+
+@pytest.mark.parametrize("kind", ["deepseek_v4", "deepseek_v32"])
+def test_a_static_cache_is_continued_as_a_dynamic_one(kind):
+    (stock, patched), inputs = pair(kind), padded(22, [(0, 22), (2, 22), (5, 19)])
+    arguments = inputs["input_ids"], [3, 1, 7, 1, 5, 5], inputs["attention_mask"]
+    expected = in_steps([stock], *arguments)
+    for models in ([patch(patched, strict=True)], [patched, stock]):
+        assert_close(in_steps(models, *arguments, cache=StaticCache(stock.config, max_cache_len=25)), expected)
 
 
 @pytest.mark.parametrize(("kind", "changes"), [("deepseek_v4", {}), ("deepseek_v32", WIDE_LATENT)], ids=["v4", "v32"])

@@ -12,7 +12,10 @@ from hmops.integrations.transformers.context import Context
 from hmops.integrations.transformers.documents import Documents
 from hmops.integrations.transformers.model_parallel import with_all_heads
 from hmops.integrations.transformers.parts.base import Part, find_part
+from hmops.integrations.transformers.parts.dropout import attend_with_dropout
 from hmops.ops.token_rows import for_each_row
+from hmops.reference.dsa.attention import Inputs
+from hmops.reference.dsa.slots import Slots
 
 
 class Selection(NamedTuple):
@@ -48,6 +51,10 @@ class InContext(Part):
 
 
 class SparseAttention(InContext):
+    @property
+    def dropout_rate(self) -> float:
+        return self.attention_dropout if self.training else 0.0
+
     def loss_obstacle(self) -> str | None:
         """Why it cannot compute its KL term now."""
         return None
@@ -85,15 +92,20 @@ def attend(
     lengths: tuple[Tensor, Tensor],
     scale: float,
     *,
+    dropout: float,
     query_rope: Tensor | None = None,
     sinks: Tensor | None = None,
     window_keys: Tensor | None = None,
     window: int | None = None,
     from_indexer: bool = False,
-) -> tuple[Tensor, Tensor, Tensor]:
+) -> tuple[Tensor, ...]:
     """The output [B, S, N, D + Dr], and the softmax's two statistics."""
     sinks = None if sinks is None else for_each_row(sinks, query.shape[:1], query.dtype)
     operands = _like(query, keys.entries, query_rope, keys.rope, window_keys)
+    if dropout:
+        inputs = Inputs(query, *operands, sinks)
+        seen = Slots(query, inputs.compressed_kv, slots, *lengths, keys.ratio, inputs.window_kv, window)
+        return attend_with_dropout(inputs, seen, scale, dropout)
     return primitives.dsa_sparse_attention(
         query,
         *operands,

@@ -23,6 +23,7 @@ from hmops.integrations.transformers.parts.attention import (
 )
 from hmops.integrations.transformers.parts.decoders import Arguments, SparseDecoder
 from hmops.integrations.transformers.parts.pooling import Pooling
+from hmops.integrations.transformers.static_cache import newest_last
 from hmops.integrations.transformers.values import to_device
 from hmops.ops.token_rows import count_up_to, row_numbers, rows_at, running_count
 from hmops.reference.precision import wide
@@ -102,7 +103,7 @@ class CompressedAttention(SparseAttention):
         if cache is not None:
             move_counters(cache, self.layer_idx, recent.device)
             cached, _ = cache.update(recent.transpose(1, 2), recent.transpose(1, 2), self.layer_idx, kwargs=kwargs)
-            recent = cached.transpose(1, 2) if documents.past else recent
+            recent = newest_last(cached, cache, self.layer_idx) if documents.past else recent
         recent = documents.all_keys(recent, query.dtype)
 
         keys, selection = Keys(), None
@@ -128,6 +129,7 @@ class CompressedAttention(SparseAttention):
             slots,
             documents.lengths,
             self.scaling,
+            dropout=self.dropout_rate,
             sinks=self.sinks,
             window_keys=documents.keys.to_front(recent),
             window=self.config.sliding_window,
@@ -157,7 +159,7 @@ class CompressedAttention(SparseAttention):
         logits = self.scaling * torch.einsum("bqnd,bkd->bqnk", queries, keys)
         sinks = self.sinks.to(logits.dtype).unsqueeze(-1).expand(*logits.shape[:-1], 1)
         shares = torch.cat([logits.masked_fill(~sees.unsqueeze(2), -torch.inf), sinks], -1).softmax(-1)
-        seen = torch.einsum("bqnk,bkd->bqnd", shares[..., :-1], keys).to(output.dtype)
+        seen = torch.einsum("bqnk,bkd->bqnd", F.dropout(shares[..., :-1], self.dropout_rate), keys).to(output.dtype)
         return output.flatten(0, 1).index_add(0, row_numbers(output, query_columns), seen.flatten(0, 1)).view_as(output)
 
     def _attend_by_slots(
@@ -178,7 +180,13 @@ class CompressedAttention(SparseAttention):
         padding = documents.queries
         lengths = torch.full_like(padding.total, query.shape[1]), torch.full_like(padding.total, recent.shape[1])
         output, *statistics = attend(
-            padding.to_columns(query), Keys(recent), named.unsqueeze(2), lengths, self.scaling, sinks=self.sinks
+            padding.to_columns(query),
+            Keys(recent),
+            named.unsqueeze(2),
+            lengths,
+            self.scaling,
+            dropout=self.dropout_rate,
+            sinks=self.sinks,
         )
         return output, *(padding.to_front(statistic) for statistic in statistics)
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from transformers import DynamicCache, masking_utils
+from transformers import DynamicCache, StaticCache, masking_utils
 from transformers.utils.deprecation import deprecate_kwarg
 
 from hmops.integrations.transformers.context import Context, Terms
@@ -15,6 +15,7 @@ from hmops.integrations.transformers.indexer_loss import IndexerLoss, check_lear
 from hmops.integrations.transformers.parts.attention import InContext, SparseAttention
 from hmops.integrations.transformers.parts.base import Part, find_part, part_of, set_part
 from hmops.integrations.transformers.parts.layers import Layer, LayerWrapper
+from hmops.integrations.transformers.static_cache import mask_over_capacity
 from hmops.integrations.transformers.values import to_device, warn
 
 Arguments = dict[str, Any]
@@ -81,9 +82,14 @@ class Decoder(Part):
     def _find_documents(self, tokens: Tensor, arguments: Arguments) -> Documents | None:
         """None if the caller's own kind of mask or cache says which tokens see which."""
         cache, mask = arguments.get("cache"), arguments.get("attention_mask")
-        if cache is not None and type(cache) is not DynamicCache:
+        if type(cache) is StaticCache and isinstance(self, SparseDecoder):
+            if (mask := mask_over_capacity(self.config, tokens, mask, cache)) is None:
+                return None
+            past = mask.shape[1] - tokens.shape[1]
+        elif cache is None or type(cache) is DynamicCache:
+            past = 0 if cache is None else cache.get_seq_length(self._first_cached_layer())
+        else:
             return None
-        past = 0 if cache is None else cache.get_seq_length(self._first_cached_layer())
         if mask is not None and getattr(mask, "shape", None) != (tokens.shape[0], past + tokens.shape[1]):
             return None
         documents = Documents(tokens, past, mask, arguments.get("position_ids"), arguments.get("cu_seq_lens_q"))
@@ -101,7 +107,7 @@ class Decoder(Part):
     def _mark_faults(self, outputs: Any, documents: Documents) -> None:
         """Where values cannot be read, what would be wrong becomes NaN."""
         _mark_refusal(outputs, documents)
-        if documents.may_be_packed and getattr(outputs, "cache", None) is not None:
+        if documents.may_be_packed and not documents.past and getattr(outputs, "cache", None) is not None:
             cached = outputs.cache.layers[self._first_cached_layer()]
             if cached.keys is not None:
                 is_packed = documents.on(cached.keys.device).packed_rows.view(-1, 1, 1, 1)
@@ -247,17 +253,14 @@ class SparseDecoder(Decoder):
         """Why this call cannot run on the ops."""
         if documents is None:
             cache = arguments.get("cache")
-            is_dynamic = cache is None or type(cache) is DynamicCache
-            return "attention_mask is not [batch, length]" if is_dynamic else "the cache is no DynamicCache"
+            is_known = cache is None or type(cache) in (DynamicCache, StaticCache)
+            return "attention_mask is not [batch, length]" if is_known else f"the cache is a {type(cache).__name__}"
         if arguments.get("output_attentions", self.config.output_attentions):
             return "output_attentions is set"
         if arguments.get("is_causal", getattr(self.config, "is_causal", None)) is False:
             return "is_causal is False"
-        for attention in attentions:
-            if attention is None or not attention.is_whole():
-                return "part of a layer's attention has been replaced or unpatched"
-            if attention.training and attention.attention_dropout:
-                return "attention_dropout is set"
+        if any(attention is None or not attention.is_whole() for attention in attentions):
+            return "part of a layer's attention has been replaced or unpatched"
         return None
 
     def _give_notice(self, obstacle: str, documents: Documents | None) -> None:
@@ -284,5 +287,5 @@ def context_mesh(model: nn.Module) -> DeviceMesh | None:
 
 def _loss_obstacle(attentions: list[Any], documents: Documents | None) -> str | None:
     if documents is not None and documents.past:
-        return "a cache is given that holds tokens already"
+        return "a cache is given that is static or holds tokens already"
     return next((obstacle for attention in attentions if (obstacle := attention.loss_obstacle())), None)

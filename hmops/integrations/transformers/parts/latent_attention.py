@@ -21,7 +21,7 @@ from transformers.models.deepseek_v32.modeling_deepseek_v32 import apply_rotary_
 from hmops.core.torch_glue.torch_internals import under_torch_func
 from hmops.integrations.transformers.context import Context
 from hmops.integrations.transformers.documents import Documents
-from hmops.integrations.transformers.model_parallel import mesh_of_heads
+from hmops.integrations.transformers.model_parallel import is_split_by_output, mesh_of_heads
 from hmops.integrations.transformers.parts.absorption import as_matrix, can_absorb
 from hmops.integrations.transformers.parts.attention import (
     Keys,
@@ -32,6 +32,8 @@ from hmops.integrations.transformers.parts.attention import (
     check_no_mask,
 )
 from hmops.integrations.transformers.parts.base import stock_class
+from hmops.integrations.transformers.parts.divergence_by_head import add_divergence_by_head
+from hmops.integrations.transformers.static_cache import newest_last
 
 _GATHERING_COST = 1.5  # of a product with gathered keys, over that of a dense one
 
@@ -54,7 +56,8 @@ class LatentAttention(SparseAttention):
     def loss_obstacle(self) -> str | None:
         if self.indexer is None or can_absorb(self.kv_b_proj):
             return None
-        return "kv_b_proj has a hook, or is neither a Linear nor plain LoRA, and so cannot be absorbed"
+        is_split = any(map(is_split_by_output, self.kv_b_proj.modules()))
+        return "kv_b_proj is split among ranks, and has a hook, a bias or a wrapper" if is_split else None
 
     def _compute(
         self,
@@ -79,7 +82,7 @@ class LatentAttention(SparseAttention):
         if cache is not None:
             cached = cache.update(latent.transpose(1, 2), rope.transpose(1, 2), self.layer_idx, kwargs=kwargs)
             if documents.past:
-                latent, rope = (keys.transpose(1, 2) for keys in cached)
+                latent, rope = (newest_last(keys, cache, self.layer_idx) for keys in cached)
         latent, rope = documents.all_keys(latent, query.dtype), documents.all_keys(rope, query.dtype)
 
         selection, slots = None, prev_topk_indices
@@ -95,7 +98,7 @@ class LatentAttention(SparseAttention):
         elif can_absorb(self.kv_b_proj):
             output = self._absorbed(projections, slots, selection, context)
         else:
-            output = self._by_head(projections, slots, documents)
+            output = self._by_head(projections, slots, selection, context)
         if hasattr(self, "gate_proj"):
             output = output * self.gate_proj(hidden_states).sigmoid().view_as(output)
         output = self.o_proj(output.flatten(2))
@@ -132,7 +135,7 @@ class LatentAttention(SparseAttention):
             columns = padding.sources.gather(-1, columns.flatten(1)).view_as(columns)
         mask = build_attention_mask_from_topk(self.config, columns.where(slots >= 0, -1), query, key.shape[2])
         function = ALL_ATTENTION_FUNCTIONS.get_interface(self.config._attn_implementation, _eager_attention_of(self))
-        return function(self, query, key, value, mask, dropout=0.0, scaling=self.scaling)[0]
+        return function(self, query, key, value, mask, dropout=self.dropout_rate, scaling=self.scaling)[0]
 
     def _absorbed(
         self, projections: _Projections, slots: Tensor | None, selection: Selection | None, context: Context
@@ -151,7 +154,9 @@ class LatentAttention(SparseAttention):
 
         options: dict[str, Any] = {"query_rope": query_rope, "from_indexer": self._takes_slots_as_chosen}
         sinks = getattr(self, "sinks", None)
-        output, *statistics = attend(query, keys, slots, documents.lengths, self.scaling, sinks=sinks, **options)
+        output, *statistics = attend(
+            query, keys, slots, documents.lengths, self.scaling, dropout=self.dropout_rate, sinks=sinks, **options
+        )
         add_divergence(
             context,
             selection,
@@ -169,10 +174,13 @@ class LatentAttention(SparseAttention):
             output = output.where(padding.real_in_front[..., None, None], evenly.to(output.dtype))
         return padding.to_columns(torch.einsum("bsnd,nvd->bsnv", output, to_values))
 
-    def _by_head(self, projections: _Projections, slots: Tensor | None, documents: Documents) -> Tensor:
+    def _by_head(
+        self, projections: _Projections, slots: Tensor | None, selection: Selection | None, context: Context
+    ) -> Tensor:
         """The op's keys are their own values, so a head's value rides behind its key, where the query has zeros."""
         query, key, value = self._expand(projections)
-        padding, batch, heads = documents.queries, query.shape[0], query.shape[2]
+        documents, padding = context.documents, context.documents.queries
+        batch, heads = query.shape[0], query.shape[2]
 
         def as_rows(tensor: Tensor) -> Tensor:
             return tensor.transpose(1, 2).unsqueeze(3)
@@ -181,14 +189,21 @@ class LatentAttention(SparseAttention):
             return tensor.unsqueeze(1).expand(batch, heads, *tensor.shape[1:])
 
         query_ends, key_ends = documents.lengths
-        output = attend(
-            as_rows(F.pad(padding.to_front(query), (0, self.v_head_dim))).to(value.dtype),
-            Keys(as_rows(documents.keys.to_front(torch.cat([key, value], -1)))),
+        front_query = padding.to_front(query).to(value.dtype)
+        entries = documents.keys.to_front(torch.cat([key, value], -1))
+        output, *statistics = attend(
+            as_rows(F.pad(front_query, (0, self.v_head_dim))),
+            Keys(as_rows(entries)),
             None if slots is None else for_each_head(slots),
             (for_each_head(query_ends), for_each_head(key_ends)),
             self.scaling,
+            dropout=self.dropout_rate,
             sinks=self.sinks.unsqueeze(-1) if hasattr(self, "sinks") else None,
-        )[0]
+        )
+        statistics = [statistic.squeeze(-1).mT for statistic in statistics]
+        add_divergence_by_head(
+            context, selection, front_query, entries[..., : self.qk_head_dim], statistics, self.scaling
+        )
         output = padding.to_columns(output[:, :, :, 0, self.qk_head_dim :].transpose(1, 2))
         if self._padding_sees_all(documents):
             evenly = _attend_evenly(self.scaling * query, key, value)
