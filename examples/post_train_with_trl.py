@@ -16,7 +16,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, DeepseekV4Config, DeepseekV4ForCausalLM, PreTrainedTokenizerFast
 from trl import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 
-from hmops.integrations.transformers import LoadBalancer, patch
+from hmops.integrations.transformers import IndexerLossLogger, LoadBalancer, patch
 
 NUMBERS = 14
 CONFIG = DeepseekV4Config(
@@ -64,7 +64,7 @@ def supervised_fine_tuning(base_folder, adapter_folder):
         processing_class=make_tokenizer(),
         # These names give the indexer's projections adapters too.
         peft_config=LoraConfig(r=8, target_modules=["q_b_proj", "kv_proj", "o_b_proj", "weights_proj"]),
-        callbacks=[LoadBalancer(model, rate=0.01)],
+        callbacks=[LoadBalancer(model, rate=0.01), IndexerLossLogger()],
     )
     trainer.train()
     trainer.save_model()  # the adapter, with its routing biases

@@ -10,6 +10,7 @@ from transformers.distributed import DistributedConfig
 
 from hmops.integrations.transformers import LoadBalancer, load, patch
 from tests.distributed.ranks import mesh_of
+from tests.distributed.test_balancer import fsdp1
 from tests.integrations.checkpoints import write
 from tests.integrations.test_balancer import biases
 from tests.integrations.test_load import INPUTS, TOKENS, bits, both_formats, checkpoint, routed, with_lora
@@ -59,6 +60,32 @@ def _sharded_as_it_loads(form, sizes, folder):
     assert_trains_as(model, twin, shares_batch="tp_size" in sizes)
     model.save_pretrained(folder / "saved")
     assert bits(load(folder / "saved").state_dict()) == bits(load(folder).state_dict())
+    model.save_pretrained(folder / "by rank", distributed_checkpoint=True)
+    assert bits(load(folder / "by rank").state_dict()) == bits(load(folder).state_dict())
+    again = load(folder / "by rank", distributed_config=DistributedConfig(**sizes))
+    assert_trains_as(again, twin, shares_batch="tp_size" in sizes)
+
+    dist.barrier()
+    (folder / "by rank" / "shard-00001-model-00001-of-00001.safetensors").unlink(missing_ok=True)
+    with pytest.raises(ValueError, match="one is missing"):
+        load(folder / "by rank")
+
+
+def _fsdp1(folder):
+    with pytest.raises(ValueError, match="uniform dtype.*uint8"):
+        fsdp1(with_lora(load(folder)))
+
+    model = with_lora(load(folder))
+    model = fsdp1(model, ignored_states=[tensor for tensor in model.parameters() if not tensor.is_floating_point()])
+    twin = with_lora(checkpoint("V3.2 in FP8")[2])
+    for each in (model, twin):
+        each(**INPUTS).loss.backward()
+        torch.optim.SGD(each.parameters(), lr=1.0).step()
+    assert_close(model(**INPUTS).logits, twin(**INPUTS).logits)
+
+
+def test_fsdp1_raises_unless_it_ignores_the_packed_experts(on_two_ranks, tmp_path):
+    on_two_ranks(_fsdp1, write(tmp_path, *checkpoint("V3.2 in FP8")[:2]))
 
 
 @pytest.mark.parametrize(

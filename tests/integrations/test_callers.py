@@ -11,10 +11,10 @@ from tokenizers import Tokenizer, models
 from torch.testing import assert_close
 from torch.utils._pytree import tree_map
 from transformers import DataCollatorForSeq2Seq, PreTrainedTokenizerFast, Trainer, TrainingArguments
-from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
+from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 from trl.trainer.utils import add_fused_lm_head
 
-from hmops.integrations.transformers import patch
+from hmops.integrations.transformers import IndexerLossLogger, patch
 from tests.integrations.tiny import VOCABULARY, batch, gradients
 from tests.integrations.zoo import compiled, shallow
 
@@ -66,9 +66,14 @@ def with_lora(model):
 def test_a_step_of_sft_trainer_is_one_of_trainer(stage, wrap, micro_batches, options, tmp_path):
     ours, theirs = (wrap(learner(stage)) if wrap else learner(stage) for _ in range(2))
     sizes = {"per_device_train_batch_size": 4 // micro_batches, "gradient_accumulation_steps": micro_batches}
-    config = SFTConfig(tmp_path, router_aux_loss_coef=0.0, **ONE_STEP | sizes | options)
-    found = step_of(SFTTrainer(ours, config, train_dataset=Dataset.from_list(SAMPLES), processing_class=TOKENIZER))
-    assert_close(found, step_of(plain_trainer(theirs, tmp_path)), rtol=1e-4, atol=1e-6)
+    config = SFTConfig(tmp_path, router_aux_loss_coef=0.0, logging_steps=1, **ONE_STEP | sizes | options)
+    plain = plain_trainer(theirs, tmp_path, logging_steps=1)
+    trainer = SFTTrainer(ours, config, train_dataset=Dataset.from_list(SAMPLES), processing_class=TOKENIZER)
+    trainer.add_callback(IndexerLossLogger())
+    found = step_of(trainer)
+    assert_close(found, step_of(plain), rtol=1e-4, atol=1e-6)
+    logged, expected = trainer.state.log_history[0], plain.state.log_history[0]
+    assert logged["loss"] + logged["indexer_loss"] == pytest.approx(expected["loss"], rel=1e-5)
     assert all(change.any() for name, change in found.items() if "indexer" in name)
 
 
@@ -77,6 +82,35 @@ def test_the_indexers_learn_under_dpo(tmp_path):
     config = DPOConfig(tmp_path, **ONE_STEP)
     trainer = DPOTrainer(learner(), learner(None), config, train_dataset=pairs, processing_class=TOKENIZER)
     assert all(change.any() for name, change in step_of(trainer).items() if "indexer.w" in name)
+
+
+def test_the_indexers_learn_under_grpo_and_change_no_other_gradient(tmp_path):
+    def step(stage):
+        config = GRPOConfig(
+            tmp_path, num_generations=2, per_device_train_batch_size=4, max_completion_length=8, **ONE_STEP
+        )
+        return step_of(
+            GRPOTrainer(
+                learner(stage, "deepseek_v4"),
+                reward_funcs=lambda completion_ids, **_: [float(sum(ids)) for ids in completion_ids],
+                args=config,
+                train_dataset=Dataset.from_dict({"prompt": ["5", "6"]}),
+                processing_class=TOKENIZER,
+            )
+        )
+
+    with_loss, without = step("sparse"), step(None)
+    for name in [name for name in without if "indexer" in name]:
+        assert with_loss.pop(name).any()
+        assert not without.pop(name).any()
+    assert_close(with_loss, without)
+
+
+def test_the_logger_needs_the_loss(tmp_path):
+    trainer = plain_trainer(learner(None), tmp_path)
+    trainer.add_callback(IndexerLossLogger())
+    with pytest.raises(ValueError, match="not patched with indexer_loss"):
+        trainer.train()
 
 
 def test_label_smoothing_says_what_to_do(tmp_path):

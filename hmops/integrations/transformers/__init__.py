@@ -6,6 +6,7 @@ try:
     from hmops.integrations.transformers import released  # noqa: F401 (it lets released pickles open)
     from hmops.integrations.transformers.balancer import LoadBalancer
     from hmops.integrations.transformers.loading import load
+    from hmops.integrations.transformers.loss_logger import IndexerLossLogger
     from hmops.integrations.transformers.parts.experts import experts_forward
     from hmops.integrations.transformers.patching import patch, patch_report, unpatch
 except ImportError as error:
@@ -16,4 +17,4 @@ except ImportError as error:
 
 ExpertsInterface.register("hmops", experts_forward)
 
-__all__ = ["LoadBalancer", "load", "patch", "patch_report", "unpatch"]
+__all__ = ["IndexerLossLogger", "LoadBalancer", "load", "patch", "patch_report", "unpatch"]

@@ -54,15 +54,18 @@ class IndexerLoss:
     def mean(self) -> Tensor:
         return self.row_sums.sum() / self.row_tokens.sum().clamp(min=1)
 
-    def weighted_row_means(self) -> Tensor:
-        return self.weight * self.row_sums / self.row_tokens.clamp(min=1)
+    def row_means(self) -> Tensor:
+        return self.row_sums / self.row_tokens.clamp(min=1)
+
+    def row_labels(self) -> Tensor:
+        assert self.targets is not None
+        return self.targets.reshape(self.row_sums.shape[0], -1).sum(-1).to(self.row_sums.device)
 
     def share_of_step(self, step_labels: Tensor | int | None) -> Tensor:
         """What joins the model's loss. Under accumulation only the step's count of labels is known."""
         if step_labels is None or self.targets is None:
             return self.weight * self.mean()
-        means = self.weighted_row_means()
-        total = (means * self.targets.reshape(means.shape[0], -1).sum(-1).to(means.device)).sum()
+        total = self.weight * (self.row_means() * self.row_labels()).sum()
         return total / (step_labels.to(total.device) if isinstance(step_labels, Tensor) else step_labels)
 
 

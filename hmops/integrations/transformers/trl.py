@@ -29,7 +29,7 @@ def with_indexer_loss(forward: Callable[..., Any], is_on: Callable[[Any], bool])
         if loss.row_sums is not None:
             device = outputs.log_probs.device
             outputs.loss = outputs.loss + loss.share_of_step(kwargs.get("num_items_in_batch")).to(device)
-            row_means = loss.weighted_row_means().to(device)
+            row_means = loss.weight * loss.row_means().to(device)
             outputs.log_probs = _FollowLogProbs.apply(outputs.log_probs, outputs.label_mask, row_means)
         return outputs
 

@@ -1,6 +1,7 @@
 """Loading a checkpoint whose routed experts stay packed."""
 
 import copy
+import glob
 import os
 from typing import Any
 
@@ -14,7 +15,7 @@ from hmops.integrations.transformers.balancer.resuming import accept_saved_forma
 from hmops.integrations.transformers.loading.checkpoint import Checkpoint, is_fp8, refuse, unpack_headers
 from hmops.integrations.transformers.loading.quantizer import PackedConfig, is_of_packed_experts
 from hmops.integrations.transformers.loading.saving import save_as_stored, unpacked_modules
-from hmops.integrations.transformers.loading.tensors import Stored, read_headers
+from hmops.integrations.transformers.loading.tensors import Stored, read_headers, read_sharded_headers
 from hmops.integrations.transformers.packed_experts import is_packed
 from hmops.integrations.transformers.patching import patch
 
@@ -93,8 +94,11 @@ def _model_class(config: Any) -> Any:
 
 
 def _read_headers(path: str, config: Any, hub: dict[str, Any], options: dict[str, Any]) -> dict[str, Stored]:
-    """Empty for a checkpoint in another format than plain safetensors, which must then pack nothing."""
-    if not (options.get("gguf_file") or get_distributed_checkpoint_dir(path, hub["subfolder"], None, None)):
+    """Empty for a checkpoint in another format than safetensors, which must then pack nothing."""
+    if folder := get_distributed_checkpoint_dir(path, hub["subfolder"], options.get("gguf_file"), None):
+        shards = sorted(glob.glob(os.path.join(glob.escape(os.fspath(folder)), "shard-*.safetensors")))
+        return read_sharded_headers(shards) if _quantization_of(config) else {}
+    if not options.get("gguf_file"):
         files, _ = _get_resolved_checkpoint_files(
             path,
             variant=options.get("variant"),
@@ -108,7 +112,7 @@ def _read_headers(path: str, config: Any, hub: dict[str, Any], options: dict[str
         if files and files[0].endswith(".safetensors"):
             return read_headers(files)
     if _quantization_of(config):
-        refuse(f"{path} is packed, but is not in safetensors files as `save_pretrained` writes them by default")
+        refuse(f"{path} is packed, but is not in safetensors files")
     return {}
 
 

@@ -4,6 +4,7 @@ The loader asks each rank for its own part of a tensor. Nothing maps a file, so 
 """
 
 import collections
+import json
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -71,6 +72,40 @@ def read_headers(files: Iterable[str]) -> dict[str, Stored]:
             for name in file.keys():  # noqa: SIM118 (it is no dict)
                 header = file.get_slice(name)
                 tensors[name] = Stored(path, name, header.get_dtype(), tuple(header.get_shape()))
+    return tensors
+
+
+@dataclass
+class Sharded(Stored):
+    """A tensor of a distributed checkpoint, of which each rank has written a block."""
+
+    blocks: list[tuple[list[int], Stored]]  # each with its offsets
+
+    def __getitem__(self, index: Any) -> Tensor:
+        whole = None
+        for offsets, block in self.blocks:
+            values = block[...]
+            whole = values.new_empty(self.shape) if whole is None else whole
+            whole[tuple(slice(start, start + size) for start, size in zip(offsets, block.shape, strict=True))] = values
+        assert whole is not None
+        return whole if index is ... else whole[index].clone()
+
+
+def read_sharded_headers(files: Iterable[str]) -> dict[str, Stored]:
+    """Of the files that `save_pretrained(distributed_checkpoint=True)` writes."""
+    found = collections.defaultdict(list)
+    for path in files:
+        with _open(path) as file:
+            places = json.loads(file.metadata()["DCP_SHARDING_INFO"])
+        for name, block in read_headers([path]).items():
+            found[name].append((places[name]["saved_offsets"], block))
+    tensors: dict[str, Stored] = {}
+    for name, blocks in found.items():
+        first = blocks[0][1]
+        shape = tuple(max(at[axis] + block.shape[axis] for at, block in blocks) for axis in range(len(first.shape)))
+        if sum(math.prod(block.shape) for _, block in blocks) != math.prod(shape):
+            raise ValueError(f"load: the ranks' files do not add up to {name}: one is missing, or is from another save")
+        tensors[name] = Sharded(first.file, name, first.dtype_name, shape, blocks)
     return tensors
 
 
