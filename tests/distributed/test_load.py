@@ -72,7 +72,7 @@ def _sharded_as_it_loads(form, sizes, folder):
 
 
 def _fsdp1(folder):
-    with pytest.raises(ValueError, match="uniform dtype.*uint8"):
+    with pytest.raises(ValueError, match=r"uniform dtype.*uint8"):
         fsdp1(with_lora(load(folder)))
 
     model = with_lora(load(folder))
