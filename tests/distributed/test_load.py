@@ -75,13 +75,13 @@ def _fsdp1(folder):
     with pytest.raises(ValueError, match=r"uniform dtype.*uint8"):
         fsdp1(with_lora(load(folder)))
 
-    model = with_lora(load(folder))
+    both = load(folder), checkpoint("V3.2 in FP8")[2]
+    model, twin = (patch(with_lora(each), indexer_loss="sparse") for each in both)
     model = fsdp1(model, ignored_states=[tensor for tensor in model.parameters() if not tensor.is_floating_point()])
-    twin = with_lora(checkpoint("V3.2 in FP8")[2])
-    for each in (model, twin):
-        each(**INPUTS).loss.backward()
-        torch.optim.SGD(each.parameters(), lr=1.0).step()
-    assert_close(model(**INPUTS).logits, twin(**INPUTS).logits)
+    (loss := model(**INPUTS).loss).backward()
+    with model.summon_full_params(model, with_grads=True):
+        found = {name: tensor.grad.clone() for name, tensor in model.named_parameters() if tensor.requires_grad}
+    assert_close(found | {"loss": loss.detach()}, gradients(twin, **INPUTS))
 
 
 def test_fsdp1_raises_unless_it_ignores_the_packed_experts(on_two_ranks, tmp_path):

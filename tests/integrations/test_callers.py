@@ -125,6 +125,15 @@ def test_frozen_indexers_are_refused_unless_only_watched():
     assert patch(model, indexer_loss="sparse", indexer_loss_weight=0)(**batch()).indexer_loss > 0
 
 
+def test_a_head_that_learns_on_a_frozen_decoder_is_told_too():
+    model, inputs = learner(), batch()
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_("indexer" in name)
+    assert not model(**inputs).logits.requires_grad
+    with pytest.raises(RuntimeError, match="leaves that loss out"):
+        torch.nn.Linear(32, 1)(model.model(inputs["input_ids"]).last_hidden_state).sum().backward()
+
+
 def test_a_loop_that_never_calls_train_is_told_too():
     with pytest.raises(RuntimeError, match="leaves that loss out"):
         learner().eval()(**batch()).logits.sum().backward()

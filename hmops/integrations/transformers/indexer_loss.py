@@ -23,6 +23,7 @@ class IndexerLoss:
     """One call's. A model hands it down as the keyword `hmops_loss`, and its decoder fills it in.
 
     Attributes:
+        has_labels: Whether the call computes a loss, which this one then joins.
         is_wanted: False in generation.
         targets: [B, S], the tokens that have a label, if documents are to count by their shares of those.
         row_sums: [B], each row's KL divergence, summed over its tokens and the layers.
@@ -33,6 +34,7 @@ class IndexerLoss:
     def __init__(self, arguments: dict[str, Any], by_labels: bool) -> None:
         has_labels = any(arguments.get(name) is not None for name in ("labels", "shift_labels"))
         has_cache = any(arguments.get(name) is not None for name in ("cache", "past_key_values"))
+        self.has_labels = has_labels
         self.is_wanted = has_labels or not has_cache
         self.targets = _targets(arguments) if by_labels and has_labels else None
         self.row_sums: Any = None
@@ -118,9 +120,11 @@ def check_learners(hidden_states: Tensor, row_sums: Tensor, is_training: bool) -
         )
 
 
-def guard_against_omission(hidden_states: Tensor, row_sums: Tensor) -> tuple[Tensor, Tensor]:
+def guard_against_omission(hidden_states: Tensor, row_sums: Tensor, has_labels: bool) -> tuple[Tensor, Tensor]:
     """The same tensors, such that a backward pass through the first raises unless one has reached the second."""
-    if under_torch_func() or not (hidden_states.requires_grad and row_sums.requires_grad):
+    if under_torch_func() or not row_sums.requires_grad:
+        return hidden_states, row_sums
+    if has_labels and not hidden_states.requires_grad:  # a warm-up, in which a guard would cost the logits' backward
         return hidden_states, row_sums
     if torch.compiler.is_compiling():
         return _TracedGuard.apply(hidden_states, row_sums)
@@ -139,6 +143,7 @@ def guard_against_omission(hidden_states: Tensor, row_sums: Tensor) -> tuple[Ten
             torch.autograd.Variable._execution_engine.queue_callback(check)
 
     row_sums.register_hook(note_loss)
+    hidden_states.requires_grad_()  # a head of the caller's may learn on a frozen decoder
     hidden_states.register_hook(check_when_done)
     return hidden_states, row_sums
 

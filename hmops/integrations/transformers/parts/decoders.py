@@ -235,7 +235,9 @@ class SparseDecoder(Decoder):
             row_sums = row_sums if documents.span is None else documents.span.sum(row_sums)
             if weight:
                 check_learners(outputs.last_hidden_state, row_sums, self.training)
-                outputs.last_hidden_state, row_sums = guard_against_omission(outputs.last_hidden_state, row_sums)
+                outputs.last_hidden_state, row_sums = guard_against_omission(
+                    outputs.last_hidden_state, row_sums, loss.has_labels
+                )
             loss.row_sums, loss.weight = row_sums, weight
             loss.row_tokens = documents.whole.queries.total[:, 0].to(row_sums.device)
         return outputs
