@@ -15,6 +15,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from hmops.integrations.transformers import LoadBalancer, _balancer
 from tests.integrations.tiny import VOCABULARY, batch
 from tests.integrations.zoo import padded, pair
+from tests.repeats import repeats
 
 _SIZES = {"vocab_size": VOCABULARY, "hidden_size": 32, "intermediate_size": 16, "num_hidden_layers": 2, "head_dim": 16}
 _SIZES |= {"num_attention_heads": 2, "num_key_value_heads": 2, "initializer_range": 0.1}
@@ -118,6 +119,7 @@ def test_each_thread_counts_with_its_own_mask():
     assert_steps_by(balancer, model, stock_loads(stock, inputs))
 
 
+@repeats("a compiled balancer, and checkpoints in eager code")
 def test_compiled_in_one_graph_with_checkpoints():
     (stock, model), inputs = pair("glm4_moe"), padded()
     balancer = LoadBalancer(model)

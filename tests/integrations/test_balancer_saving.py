@@ -14,6 +14,7 @@ from transformers.trainer_utils import load_sharded_checkpoint
 from hmops.integrations.transformers import LoadBalancer, patch
 from tests.integrations.test_balancer import biases, stock_model
 from tests.integrations.tiny import VOCABULARY
+from tests.repeats import repeats
 
 TOKENS = torch.randint(VOCABULARY, (8, 12), generator=torch.Generator().manual_seed(0))
 RATE = 0.0501  # enough to change the routing, and no number of 16 bits
@@ -171,6 +172,7 @@ def test_a_resumed_run_in_bfloat16_equals_an_unbroken_one(setup, tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["deepseek_v4", "minimax_m2", "ernie4_5_moe"])
+@repeats("MiniMax-M2, whose experts and biases are both renamed", lambda kind: kind != "minimax_m2")
 def test_trainers_loader_reads_a_sharded_checkpoint_in_the_original_format(kind, tmp_path):
     model, resumed = stock_model(kind), stock_model(kind)
     learn(model)

@@ -17,6 +17,7 @@ from trl.trainer.utils import add_fused_lm_head
 from hmops.integrations.transformers import IndexerLossLogger, patch
 from tests.integrations.tiny import VOCABULARY, batch, gradients
 from tests.integrations.zoo import compiled, shallow
+from tests.repeats import repeats
 
 WORDS = Tokenizer(models.WordLevel({str(token): token for token in range(VOCABULARY)}, unk_token="2"))
 TOKENIZER = PreTrainedTokenizerFast(tokenizer_object=WORDS, pad_token="0", eos_token="1")
@@ -155,6 +156,7 @@ def test_the_loss_can_be_turned_on_after_a_trainer_has_wrapped_the_forward(earli
 
 
 @pytest.mark.parametrize("is_compiled", [False, True])
+@repeats("the same in eager code", lambda is_compiled: is_compiled)
 def test_a_head_of_ones_own_adds_the_loss_or_is_told_to(is_compiled):
     model, tokens = learner("dense"), batch()["input_ids"]
     decoder = compiled(model.model, []) if is_compiled else model.model

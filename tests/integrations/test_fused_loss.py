@@ -12,6 +12,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from hmops.integrations.transformers import patch, unpatch
 from tests.integrations.tiny import VOCABULARY
 from tests.integrations.zoo import compiled, padded, pair, shallow
+from tests.repeats import repeats
 
 
 def assert_same_step(model, stock, **inputs):
@@ -75,6 +76,7 @@ def test_it_follows_autocast_as_lm_head_would():
         assert_close(patch(model, fused_loss=True)(**inputs).loss, plain(**inputs).loss, rtol=2e-3, atol=0)
 
 
+@repeats("the op under torch.compile, and compiled models with the stock loss")
 def test_it_compiles_as_one_graph():
     (stock, model), graphs = shallow("deepseek_v3"), []
     assert_same_step(compiled(patch(model, fused_loss=True), graphs), stock, **labelled(), use_cache=False)

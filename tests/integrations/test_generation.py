@@ -10,6 +10,7 @@ from tests.integrations.test_attention import WIDE_LATENT
 from tests.integrations.test_patch import hmops_calls
 from tests.integrations.tiny import batch
 from tests.integrations.zoo import SPARSE, padded, pair
+from tests.repeats import repeats
 
 
 @torch.no_grad()
@@ -26,6 +27,7 @@ def in_steps(models, tokens, lengths, mask=None, cache=None):
 
 
 @pytest.mark.parametrize("kind", SPARSE)
+@repeats("V3.2, which has the same attention", lambda kind: kind in ("glm_moe_dsa", "hy_v4"))
 def test_a_cache_is_continued_as_stock_continues_it(kind):
     (stock, patched), inputs = pair(kind), padded(22, [(0, 22), (2, 22), (5, 19)])
     inputs["attention_mask"][0, 8:11] = 0
@@ -44,6 +46,7 @@ def test_a_cache_that_generation_edits(options):
 
 
 @pytest.mark.parametrize("kind", SPARSE)
+@repeats("V3.2, which has the same attention", lambda kind: kind in ("glm_moe_dsa", "hy_v4"))
 def test_generation_with_a_static_cache_runs_on_the_ops(kind):
     (stock, patched), prompts = pair(kind), padded(4, [(0, 4), (2, 4)])
     options = {"max_new_tokens": 6, "cache_implementation": "static", "attention_mask": prompts["attention_mask"]}
@@ -54,6 +57,7 @@ def test_generation_with_a_static_cache_runs_on_the_ops(kind):
 
 
 @pytest.mark.parametrize("kind", ["deepseek_v4", "deepseek_v32"])
+@repeats("generation with a static cache", lambda kind: kind == "deepseek_v32")
 def test_a_static_cache_is_continued_as_a_dynamic_one(kind):
     (stock, patched), inputs = pair(kind), padded(22, [(0, 22), (2, 22), (5, 19)])
     arguments = inputs["input_ids"], [3, 1, 7, 1, 5, 5], inputs["attention_mask"]

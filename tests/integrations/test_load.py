@@ -159,7 +159,9 @@ def test_options_and_the_folders_settings(tmp_path):
     assert with_lora(model).peft_config["default"].base_model_name_or_path == str(tmp_path)
 
 
-@pytest.mark.parametrize(("form", "on_disk"), [("V3.2 in FP8", "layers.1.mlp"), ("V4 in FP4", "layers.1")])
+@pytest.mark.parametrize(
+    ("form", "on_disk"), [("V3.2 in FP8", "layers.1.mlp"), ("V3.2 in FP8", "layers.1"), ("V4 in FP4", "layers.1")]
+)
 def test_a_device_map(form, on_disk, tmp_path):
     twin = checkpoint(form)[2]
     steps = ["model", *on_disk.split(".")]

@@ -17,6 +17,7 @@ from hmops.core.dispatch import choice
 from hmops.core.dispatch.execution import forget_plans
 from hmops.integrations.transformers import patch, unpatch
 from tests.integrations.tiny import VOCABULARY, batch, gradients, tiny_model
+from tests.repeats import repeats
 
 
 def pair(**changes):
@@ -89,6 +90,7 @@ def test_recorded_outputs_and_auxiliary_loss(hooked_first):
     assert_same_step(patched, stock, **inputs)
 
 
+@repeats("one step's loss and gradients")
 def test_loss_curve():
     def train(model):
         optimizer, losses = torch.optim.SGD(model.parameters(), lr=0.02, momentum=0.5), []
@@ -178,6 +180,7 @@ def test_copies_are_patched_and_independent(duplicate):
 
 
 @pytest.mark.parametrize("name", ["layers.1", "layers.1.mlp", "layers.2.self_attn", "layers.1.self_attn.compressor"])
+@repeats("a whole layer, and the innermost part", lambda name: name.endswith(("mlp", "self_attn")))
 def test_a_model_that_is_partly_patched_is_completed(name):
     (stock, whole), inputs = pair(), batch()
     partly, again = copy.deepcopy(stock), copy.deepcopy(whole)

@@ -6,8 +6,10 @@ import pytest
 import torch
 from torch.func import functional_call, grad, jvp, stack_module_state, vmap
 from torch.testing import assert_close
+from transformers import StaticCache
 
 from hmops.integrations.transformers import LoadBalancer, patch
+from hmops.integrations.transformers.balancer import counting
 from tests.integrations.test_balancer import assert_steps_by, stock_loads
 from tests.integrations.tiny import batch, gradients
 from tests.integrations.zoo import compiled, padded, pair, shallow
@@ -88,7 +90,24 @@ def test_compiled_with_checkpoints():
     assert_close(gradients(model, **inputs), expected)
 
 
-def test_compiled_with_a_balancer():
+@repeats("each of them in eager code")
+def test_compiled_with_dropout_a_hooked_projection_and_a_static_cache():
+    model, inputs = patch(shallow("deepseek_v32")[1], indexer_loss="sparse"), batch()
+    expected = gradients(model, **inputs)
+    attention = model.model.layers[0].self_attn
+    attention.attention_dropout = 1e-12
+    attention.kv_b_proj.register_forward_hook(lambda *_: None)
+    fast = compiled(model, [])
+    assert_close(list(gradients(fast, **inputs).values()), list(expected.values()))
+
+    tokens, cache = inputs["input_ids"], StaticCache(model.config, max_cache_len=16)
+    with torch.no_grad():
+        model.eval()(tokens[:, :-1], cache=cache)
+        assert_close(fast(tokens[:, -1:], cache=cache).logits, model(tokens).logits[:, -1:])
+
+
+def test_compiled_with_a_balancer(monkeypatch):
+    monkeypatch.setattr(counting, "_thread", counting._Thread())  # as before a process's first call
     (stock, model), inputs = shallow("deepseek_v32"), padded()
     balancer = LoadBalancer(model)
     fast = compiled(model, [])

@@ -26,7 +26,8 @@ class Call(NamedTuple):
 
 
 class _Thread(threading.local):
-    call: Call | None = None
+    def __init__(self) -> None:
+        self.call: Call | None = None  # as a class's default, it would fail torch.compile's guard in a first call
 
 
 _thread = _Thread()

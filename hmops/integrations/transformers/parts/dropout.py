@@ -8,6 +8,7 @@ from torch.utils.checkpoint import checkpoint
 from hmops.core.torch_glue.torch_internals import under_torch_func
 from hmops.reference.dsa.attention import Inputs
 from hmops.reference.dsa.slots import Chunk, Slots
+from hmops.reference.precision import wide
 
 
 def attend_with_dropout(inputs: Inputs, slots: Slots, scale: float, rate: float) -> tuple[Tensor, ...]:
@@ -15,13 +16,13 @@ def attend_with_dropout(inputs: Inputs, slots: Slots, scale: float, rate: float)
 
     Backward computes each chunk of queries again, so that neither its keys nor its probabilities are saved.
     """
-    query, queries, bank = inputs.query_nope, inputs.queries(), inputs.bank()
+    query, queries, bank = inputs.query_nope, scale * wide(inputs.queries()), inputs.bank()
     chunks = list(slots.chunks(sum(queries.shape[1:])))
     sizes = [chunk.slots.shape[0] for chunk in chunks]
     results = []
     with torch.autocast(query.device.type, enabled=False):
         for chunk, *rows in zip(chunks, queries.split(sizes), inputs.sink_of_each_query().split(sizes), strict=True):
-            arguments = *rows, bank, chunk.slots, scale, rate
+            arguments = *rows, bank, chunk.slots, rate
             results.append(
                 _attend(*arguments) if under_torch_func() else checkpoint(_attend, *arguments, use_reentrant=False)
             )
@@ -30,12 +31,10 @@ def attend_with_dropout(inputs: Inputs, slots: Slots, scale: float, rate: float)
     return F.pad(output[..., :width], (0, output.shape[-1] - width)).to(query.dtype), *statistics
 
 
-def _attend(
-    queries: Tensor, sinks: Tensor, bank: Tensor, slots: Tensor, scale: float, rate: float
-) -> tuple[Tensor, ...]:
+def _attend(queries: Tensor, sinks: Tensor, bank: Tensor, slots: Tensor, rate: float) -> tuple[Tensor, ...]:
     chunk = Chunk(slice(None), slots)
     keys = chunk.gather(bank)
-    logits = (scale * (chunk.rows(queries) @ keys.mT)).where(chunk.filled, -torch.inf)
+    logits = (chunk.rows(queries) @ keys.mT).where(chunk.filled, -torch.inf)
     logits = torch.cat([logits, sinks.unsqueeze(-1)], -1)
     maximum = logits.detach().amax(-1, keepdim=True)
     weights = (logits - maximum.where(maximum != -torch.inf, 0)).exp()
