@@ -27,6 +27,7 @@ class Chip:
     low_depth: int  # the same over tokens, into a tile of at most 64 rows
     wide_depth: int  # the most in float32
     wide_area: int  # the most results of one float32 product
+    least_rows: int  # of a product that the fastest matrix instruction takes
     cores: int  # cube cores, or multiprocessors
     sorts_integers: bool  # Ascend sorts only floats on its cores, and integers on its slow AI CPU
     # In a kernel that also uses the cube, both of Ascend's vector cores would run an atomic on gathered rows.
@@ -64,6 +65,7 @@ def ascend(cube_cores: int) -> Chip:
         low_depth=256,
         wide_depth=256,
         wide_area=128 * 256,
+        least_rows=16,
         cores=cube_cores,
         sorts_integers=False,
         adds_beside_products=False,
@@ -76,17 +78,19 @@ def ascend(cube_cores: int) -> Chip:
 
 def gpu(multiprocessors: int, shared_bytes: int, architecture: str = "sm_90") -> Chip:
     """Several programs on each multiprocessor to hide the latency of memory."""
+    from_registers = architecture not in ("sm_90", "sm_100")  # where a product's operands come from, so deep ones spill
     return Chip(
         vector_programs=4 * multiprocessors,
         matrix_programs=2 * multiprocessors,
         vector_bytes=192 * KIB,
         accumulator_bytes=64 * KIB,
-        operand_bytes=min(shared_bytes, 96 * KIB),
-        narrow_depth=64,
+        operand_bytes=min(shared_bytes, (48 if from_registers else 96) * KIB),
+        narrow_depth=32 if from_registers else 64,
         low_depth=32,  # deeper, it spills registers
         # Exact float32 products do not use the tensor cores, and hold their operands' whole depth in registers.
         wide_depth=16,
         wide_area=64 * 64,
+        least_rows=64 if architecture == "sm_90" else 16,  # wgmma
         cores=multiprocessors,
         sorts_integers=True,
         adds_beside_products=True,

@@ -85,6 +85,8 @@ def mhc_pre_backward(
     if out.d_x is not None:
         tile_columns = fit(width, min(128, chip.widest(d_mix.dtype == torch.float32)))
         rows = min(64, max(16, chip.vector_elements(48) // fit(width, 128)))
+        if rows < chip.least_rows and d_mix.dtype != torch.float32:
+            rows, tile_columns = chip.least_rows, tile_columns * rows // chip.least_rows
         grid = (min(chip.matrix_programs, samples * tile_count(tokens, rows) * tile_count(width, tile_columns) * n),)
         launch(
             device.project_backward, grid, out.d_x, *_planes_of(d_mix), *_planes_of(terms_of(_fold(phi, gamma), x)),

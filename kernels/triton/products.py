@@ -59,6 +59,8 @@ def _tiles(
     rows = fit(rows, square_side(area))
     columns = fit(b.shape[3], min(area // rows, chip.widest(is_wide)))
     deepest = chip.operand_bytes // (2 * (rows * a.shape[1] + columns * b_terms) * (4 if is_wide else 2))
+    if deepest < 32 and not is_wide:  # split operands would crowd the sums out of the registers
+        columns = max(16, columns // 2)
     deepest = min(deepest, chip.wide_depth if is_wide else chip.narrow_depth)
     if widens:
         deepest = min(deepest, chip.vector_elements(24) // max(rows, columns))

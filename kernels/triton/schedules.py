@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 
 class Schedule(NamedTuple):
-    """The largest tile of a sparse kernel's heads, slots and channels. Warps and stages default to the chip's."""
+    """The largest tile of a kernel's heads, slots or keys, and channels. Warps and stages default to the chip's."""
 
     heads: int = 64
     slots: int = 64
@@ -38,7 +38,7 @@ _ANY_GPU: Schedules = {
     "gathered.dots": Schedule(width=64),
     "gathered.weigh": Schedule(width=128),
     "gathered.scatter": Schedule(heads=32, width=64),  # atomics' addresses need registers
-    "gathered.window_gradients": Schedule(heads=32, width=32, warps=4),  # narrow, since a band has few tiles of keys
+    "gathered.window_gradients": Schedule(heads=32, width=32),  # narrow, since a band has few tiles of keys
     "key_sums.sum_terms": Schedule(warps=4),
     "selection.select_entries": Schedule(slots=2048),
 }
@@ -50,6 +50,7 @@ _SM_80: Schedules = {
     "fused_loss.divergence": Schedule(slots=32, width=128),
 }
 _SM_90: Schedules = {
+    "dsa.query_gradients": Schedule(stages=1),
     "fused_attention.attend": Schedule(),
     "fused_attention.query_gradients": Schedule(slots=32),
     "fused_attention.key_gradients": Schedule(heads=32),
@@ -57,10 +58,13 @@ _SM_90: Schedules = {
     "fused_loss.divergence": Schedule(width=128),
 }
 _SM_100: Schedules = {
-    **_SM_90,
+    "dsa.attention_lse": Schedule(stages=1),  # triton 3.5 fails on more
+    "dsa.divergence": Schedule(slots=16, stages=1),
     "fused_attention.attend": Schedule(slots=32),
     "fused_attention.query_gradients": Schedule(slots=16),
     "fused_attention.key_gradients": Schedule(heads=16),
+    "fused_loss.teacher_masses": Schedule(),
+    "fused_loss.divergence": Schedule(width=128),
 }
 _GPUS = {"sm_80": _SM_80, "sm_86": _SM_80, "sm_89": _SM_80, "sm_90": _SM_90, "sm_100": _SM_100}
 

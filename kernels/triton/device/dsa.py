@@ -9,7 +9,7 @@ What has one number for each query and head is [batch, heads, queries], and wide
 import triton
 import triton.language as tl
 
-from .numerics import INFINITY, dot, relu, wide_dot
+from .numerics import INFINITY, dot, relu, wide_dot, wide_dot_by_columns
 from .tiles import (
     first_turn,
     kernel,
@@ -70,7 +70,12 @@ def _index_dots(
     QUERIES: tl.constexpr, KEYS: tl.constexpr, WIDTH: tl.constexpr, PARTS: tl.constexpr,
 ):  # fmt: skip
     zeros, q = tl.zeros((QUERIES, KEYS), tl.float32), index_query + head * width
-    return _add_dots(zeros, q, heads * width, i, q_end, index_key, width, j, k_end, width, WIDTH, PARTS)
+    if QUERIES < KEYS:  # wgmma needs the longer side as its rows
+        dots = _add_dots(tl.trans(zeros), index_key, width, j, k_end, q, heads * width, i, q_end, width, WIDTH, PARTS)
+        dots = tl.trans(dots)
+    else:
+        dots = _add_dots(zeros, q, heads * width, i, q_end, index_key, width, j, k_end, width, WIDTH, PARTS)
+    return dots
 
 
 @triton.jit
@@ -241,6 +246,12 @@ def divergence(
     store_vector(in_batch(sums, tl.num_programs(0), QUERIES) + tl.program_id(0) * QUERIES, 0, QUERIES, kl)
 
 
+@triton.jit
+def _add_terms(wide, right, total):
+    """A tile is deeper than high only for the sake of wgmma."""
+    return wide_dot_by_columns(wide, right, total) if wide.shape[0] < wide.shape[1] else wide_dot(wide, right, total)
+
+
 @kernel
 def query_gradients(
     d_query, d_weights, d_scores, index_query, index_key, weights, query_ends, key_ends, documents, queries, keys,
@@ -260,15 +271,15 @@ def query_gradients(
         tiles = tl.cdiv(tl.maximum(stop - first, 0), QUERIES) * index_heads
         for tile in range(first_turn(dealt), tiles, tl.num_programs(0)):
             i, head = first + tile // index_heads * QUERIES, tile % index_heads
-            g = tl.zeros((QUERIES, WHOLE), tl.float32)
-            for j in range(k_start, tl.minimum(i + QUERIES, stop) + k_end - q_end, KEYS):
+            g, seen = tl.zeros((QUERIES, WHOLE), tl.float32), tl.minimum(i + QUERIES, stop) + k_end - q_end
+            for j in range(k_start, seen, KEYS):
                 dots = _index_dots(
                     index_query, index_key, head, i, stop, j, k_end, index_heads, index_width,
                     QUERIES, KEYS, INDEX_WIDTH, INDEX_PARTS,
                 )  # fmt: skip
                 k = load_tile(index_key, index_width, j, k_end, 0, index_width, KEYS, WHOLE)
-                gap = load_tile(d_scores, keys, i - band, stop - band, j, k_end, QUERIES, KEYS)
-                g = wide_dot(tl.where(dots > 0, gap, 0.0), k, g)
+                gap = load_tile(d_scores, keys, i - band, stop - band, j, seen, QUERIES, KEYS)
+                g = _add_terms(tl.where(dots > 0, gap, 0.0), k, g)
             w = load_vector(weights + offset(head, queries), i, stop, QUERIES)
             store_tile(d_query + head * index_width, stride, i, stop, 0, index_width, w[:, None] * g)
             wide_q = load_wide(index_query + head * index_width, stride, i, stop, 0, index_width, QUERIES, WHOLE)
@@ -312,7 +323,7 @@ def key_gradients(
                 q = load_tile(index_query + head * index_width, stride, i, stop, 0, index_width, QUERIES, WHOLE)
                 gap = load_tile(d_scores, keys, i - band, stop - band, j, k_end, QUERIES, KEYS)
                 w = load_vector(weights + offset(head, queries), i, stop, QUERIES)
-                total = wide_dot(tl.trans(tl.where(dots > 0, w[:, None] * gap, 0.0)), q, total)
+                total = _add_terms(tl.trans(tl.where(dots > 0, w[:, None] * gap, 0.0)), q, total)
             target = d_key + part * index_width
             total += load_tile(target, parts * index_width, j, k_end, 0, index_width, KEYS, WHOLE)
             store_tile(target, parts * index_width, j, k_end, 0, index_width, total)

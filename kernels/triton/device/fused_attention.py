@@ -36,24 +36,18 @@ def _step_count(indices, top_k, sees, SLOTS: tl.constexpr):
 def _keys_of_step(step, compressed_kv, window_kv, indices, t, queries, top_k, sees, SLOTS: tl.constexpr):
     """The array that they lie in, their rows, and which slots are filled."""
     first_entry, seen, first_token, recent = sees
-    slot = (step - tl.cdiv(recent, SLOTS)) * SLOTS
-    in_window = slot < 0
-    wanted = wanted_entries(indices, t, queries, top_k, tl.maximum(slot, 0), SLOTS)
-    wanted = tl.where(in_window, step * SLOTS + tl.arange(0, SLOTS), wanted)
-    live = (wanted >= 0) & (wanted < tl.where(in_window, recent, seen))
-    rows = tl.where(in_window, first_token, first_entry).to(tl.int64) + wanted
-    return _either(in_window, window_kv, compressed_kv), rows, live
-
-
-@triton.jit
-def _either(in_window, window_kv, compressed_kv):
     if window_kv is None:
-        keys = compressed_kv
-    elif compressed_kv is None:
-        keys = window_kv
+        source = compressed_kv
+        rows, live = entry_rows_of(indices, t, queries, top_k, first_entry, seen, step * SLOTS, SLOTS)
     else:
-        keys = tl.where(in_window, window_kv, compressed_kv)
-    return keys
+        slot = (step - tl.cdiv(recent, SLOTS)) * SLOTS
+        in_window = slot < 0
+        source = window_kv if compressed_kv is None else tl.where(in_window, window_kv, compressed_kv)
+        wanted = wanted_entries(indices, t, queries, top_k, tl.maximum(slot, 0), SLOTS)
+        wanted = tl.where(in_window, step * SLOTS + tl.arange(0, SLOTS), wanted)
+        rows = tl.where(in_window, first_token, first_entry).to(tl.int64) + wanted
+        live = (wanted >= 0) & (wanted < tl.where(in_window, recent, seen))
+    return source, rows, live
 
 
 @kernel
@@ -117,14 +111,21 @@ def query_gradients(
     t, own, h, real = head_tile(tl.program_id(0), queries, N, HEADS)
     sees = load_visible(visible, t, queries)
     d_output, output = d_output + own * (D + ROPE), output + own * (D + ROPE)
-    mean = tl.zeros((HEADS,), tl.float32)
+    mean, size = tl.zeros((HEADS,), tl.float32), tl.zeros((HEADS,), tl.float32)
     for column in range(0, D, 64):  # whole, the two tiles would not fit in registers
         pointers, mask = rows_at(column, h, real, D + ROPE, 64, 64)
         mask = mask & (tl.arange(0, 64)[None, :] < D - column)
-        mean += tl.sum(tl.load(output + pointers, mask, 0).to(tl.float32) * tl.load(d_output + pointers, mask, 0), 1)
+        part = tl.load(output + pointers, mask, 0).to(tl.float32)
+        mean, size = mean + tl.sum(part * tl.load(d_output + pointers, mask, 0), 1), size + tl.sum(tl.abs(part), 1)
+    top = shift_of(tl.load(softmax_max + own + h, real, 0))
+    tl.store(means + own + h, mean, real)
+    if sink_terms is not None:
+        sink = tl.load(in_rows(sinks, 0, 1, N) + own % N + h, real, 0)
+        sunk = _weights(sink, top) * inverse_of(tl.load(softmax_sum + own + h, real, 0))
+        tl.store(sink_terms + own + h, tl.where(size == 0, 0.0, -mean * sunk), real)  # padding's cotangent may be NaN
+
     q, q_rope = load_rows(query + own * D, h, real, D, D, WIDTH), None
     cotangent = load_rows(d_output, h, real, D + ROPE, D, WIDTH)
-    top = shift_of(tl.load(softmax_max + own + h, real, 0))
     if compressed_kv is not None:
         compressed_kv = in_rows(compressed_kv, 0, entry_rows, D)
     if window_kv is not None:
@@ -134,31 +135,25 @@ def query_gradients(
         entry_ropes = in_rows(entry_ropes, 0, entry_rows, ROPE)
 
     d_q, d_q_rope = tl.zeros((HEADS, WIDTH), tl.float32), tl.zeros((HEADS, ROPE_WIDTH), tl.float32)
-    exact_mean, steps = tl.zeros((HEADS,), tl.float32), _step_count(indices, top_k, sees, SLOTS)
+    steps = _step_count(indices, top_k, sees, SLOTS)
     tl.assume(steps > 0)
     for step in tl.range(0, steps, disable_licm=True):
         source, rows, live = _keys_of_step(step, compressed_kv, window_kv, indices, t, queries, top_k, sees, SLOTS)
         keys, always = load_rows(source, rows, live, D, D, WIDTH), step >= -top_k
         key_ropes = load_rows(entry_ropes, rows, live, ROPE, ROPE, ROPE_WIDTH) if ROPE else None
         weights = _weights(logits_of(q, keys, q_rope, key_ropes, scale, always), top[:, None])
-        terms = unchained(dot(cotangent, tl.trans(keys), None), weights, always)
-        exact_mean += tl.sum(tl.where(live[None, :], terms, 0.0), 1)
-        d_logits = tl.where(live[None, :], terms - weights * mean[:, None], 0.0).to(keys.dtype)
+        d_logits = unchained(dot(cotangent, tl.trans(keys), None) - mean[:, None], weights, always)
+        d_logits = tl.where(live[None, :], d_logits, 0.0).to(keys.dtype)
         d_q = dot(d_logits, keys, d_q)
         if ROPE:
             d_q_rope = dot(d_logits, key_ropes, d_q_rope)
 
     own, h = afresh(own, top_k), afresh(h, top_k)
-    share = inverse_of(tl.load(softmax_sum + own + h, real, 0))
-    exact_mean, factor = weighted(exact_mean, share), (share * scale)[:, None]
+    factor = scale * inverse_of(tl.load(softmax_sum + own + h, real, 0))[:, None]
     if d_query is not None:
         store_rows(d_query + own * D, h, real, weighted(d_q, factor), D, D)
     if d_query_rope is not None:
         store_rows(d_query_rope + own * ROPE, h, real, weighted(d_q_rope, factor), ROPE, ROPE)
-    tl.store(means + own + h, exact_mean, real)  # free of the output's rounding, and zero for a query with no key
-    if sink_terms is not None:
-        sink = tl.load(in_rows(sinks, 0, 1, N) + own % N + h, real, 0)
-        tl.store(sink_terms + own + h, -exact_mean * (_weights(sink, top) * share), real)
 
 
 @kernel

@@ -47,6 +47,14 @@ def wide_dot(wide, right, total):
 
 
 @triton.jit
+def wide_dot_by_columns(wide, right, total):
+    """`wide_dot` beside bfloat16, worked out transposed: for wgmma, if `total` has too few rows but columns enough."""
+    high, middle, low = bfloat16_terms(tl.trans(wide))
+    left = tl.trans(right)
+    return tl.trans(dot(left, high, dot(left, middle, dot(left, low, tl.trans(total)))))
+
+
+@triton.jit
 def relu(x):
     """It keeps NaN. Huawei's compiler and its own lowering for the CPU disagree on whether a maximum does."""
     return tl.where(x < 0, 0.0, x)

@@ -33,7 +33,7 @@ def softmax(
 ):  # fmt: skip
     """Fills `probabilities`, in the keys' dtype, and the statistics.
 
-    Given `d_probabilities`, it fills `d_dots` alike, the band's Σ p·dp in `means`, and the terms of the sinks' gradient instead.
+    Given `d_probabilities`, it fills `d_dots`, the band's Σ p·dp in `means` and the sinks' terms instead.
     """
     tiles = tl.cdiv(heads, HEADS)
     for task in range(tl.program_id(0), band_rows * tiles, tl.num_programs(0)):

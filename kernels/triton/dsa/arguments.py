@@ -97,7 +97,8 @@ def score_tiles(query: Tensor, at_once: int = 1) -> dict[str, int]:
     if query.dtype == torch.float32:
         area = min(area, chip.wide_area // (8 * at_once))
     side = min(square_side(2 * area), floor_power(chip.operand_bytes // (4 * width * query.element_size())))
-    return {"QUERIES": max(16, side), "KEYS": max(16, min(side, area // side))}
+    rows = max(side, 16 if query.dtype == torch.float32 else chip.least_rows)
+    return {"QUERIES": rows, "KEYS": max(16, min(side, area // rows))}
 
 
 def most_tiles(tokens: int, side: int, lengths: Tensor | None) -> int:

@@ -19,7 +19,7 @@ from hmops.kernels.triton.dsa.arguments import (
     most_tiles,
     score_tiles,
 )
-from hmops.kernels.triton.launch import chip_for, launch
+from hmops.kernels.triton.launch import chip_for, launch, schedule_of
 from hmops.kernels.triton.operands import dense
 from hmops.reference.dsa.losses import backward_from
 
@@ -49,6 +49,11 @@ def _gradient_tiles(index_query: Tensor, tiles: dict[str, int]) -> dict[str, int
     return dict.fromkeys(tiles, max(16, side))
 
 
+def _most_cores(operand: Tensor) -> int:
+    """A smaller tile is not worth the last tenth."""
+    return math.ceil(0.9 * chip_for(operand).cores)
+
+
 def _head_major(statistic: Tensor) -> Tensor:
     """[batch, key heads, queries, query heads of each] as [batch, heads, queries]."""
     return statistic.mT.contiguous()
@@ -65,7 +70,9 @@ def dsa_dense_indexer_lse(
     out.maximum.fill_(-torch.inf)
     out.exp_sum.zero_()
     tiles = score_tiles(index_query)
-    tiles["QUERIES"] = min(tiles["QUERIES"], cover(USUAL_TOKENS // chip_for(index_query).cores, 16))
+    tiles["QUERIES"] = min(tiles["QUERIES"], max(16, floor_power(USUAL_TOKENS // _most_cores(index_query))))
+    if index_query.dtype != torch.float32:
+        tiles["KEYS"] = max(tiles["KEYS"], chip_for(index_query).least_rows)
     grid = batch_grid(index_query, most_tiles(index_query.shape[1], tiles["QUERIES"], query_lengths))
     launch(
         device.indexer_lse, grid, out.maximum, out.exp_sum, **tiles,
@@ -116,9 +123,12 @@ def dsa_dense_indexer_kl_loss(
 ) -> None:
     batch, queries, heads, width = index_query.shape
     keys, tiles = index_key.shape[1], score_tiles(index_query, at_once=2)
+    tiles["KEYS"] = min(tiles["KEYS"], schedule_of(device.divergence, index_query).slots)
     small_tiles = _gradient_tiles(index_query, tiles)
     # For self-attention a band's d_scores is at most a quarter the size of the queries' gradient, or one tile high.
     tallest = max(tiles["QUERIES"], floor_power(heads * width // 4))
+    if tallest // small_tiles["QUERIES"] * heads * batch < _most_cores(index_query):  # too few heads to give all work
+        tallest *= 2
     band_rows = min(queries, tallest) if keep_gradients else queries
     shared: dict[str, Any] = {
         **indexer_arguments(index_query, index_key, head_weights),
@@ -137,7 +147,11 @@ def dsa_dense_indexer_kl_loss(
         index_query, most_tiles(band_rows, tiles["QUERIES"], query_lengths) * tile_count(keys, tiles["KEYS"])
     )
     if keep_gradients:
-        side = small_tiles["QUERIES"]
+        side = depth = small_tiles["QUERIES"]
+        # wgmma needs a longer axis to sum over. Wider heads would then spill.
+        if index_query.dtype == torch.bfloat16 and width <= 128:
+            depth = max(side, min(chip_for(index_query).least_rows, tiles["QUERIES"]))
+        query_tiles, key_tiles = small_tiles | {"KEYS": depth}, small_tiles | {"QUERIES": depth}
         # The first band sees only as many keys as it has queries: too few tiles, unless programs share the heads.
         parts = math.gcd(heads, floor_power(chip_for(index_query).parts_to_fill(tile_count(tallest, side))))
         query_grid = batch_grid(index_query, most_tiles(band_rows, side, query_lengths) * heads)
@@ -149,8 +163,8 @@ def dsa_dense_indexer_kl_loss(
     for band, band_sums in zip(bands, sums, strict=True):
         launch(device.divergence, grid, band_sums, band=band, **shared, **of_divergence, **tiles)
         if keep_gradients:
-            launch(device.query_gradients, query_grid, d_query, d_weights, band=band, **shared, **small_tiles)
-            launch(device.key_gradients, key_grid, d_key, band=band, parts=parts, **shared, **small_tiles)
+            launch(device.query_gradients, query_grid, d_query, d_weights, band=band, **shared, **query_tiles)
+            launch(device.key_gradients, key_grid, d_key, band=band, parts=parts, **shared, **key_tiles)
     torch.sum(sums, (0, 2, 3), out=out.kl)
     if keep_gradients:
         torch.sum(d_key, 2, keepdim=True, out=out.kept_key)

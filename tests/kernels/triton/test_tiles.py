@@ -92,6 +92,17 @@ def test_indexer_loss_in_oblong_tiles_like_a_gpus(on):
         indexer_loss(on, 35, 37, 50, 33, query_lengths=[35], key_lengths=[37])
 
 
+def test_indexer_loss_in_tiles_that_wgmma_takes(on):
+    """Scores of 64 × 16. The gradients sum over 64 keys or queries, transposed."""
+    draw, lengths = on.draw(torch.bfloat16), {"query_lengths": [3, 70], "key_lengths": [5, 90]}
+    student = draw(70, 1, 5, scale=0.5), draw(90, 1, 5), draw(70, 1, scale=0.3)
+    with shrunk(least_rows=64, accumulator_bytes=32 * 1024):
+        on.check(
+            lambda *tensors: hmops.dsa_dense_indexer_kl_loss(*tensors, None, None, None, scale=0.3, **lengths),
+            *(tensor.requires_grad_() for tensor in student), draw(70, 1, 4), draw(90, 1, 4),
+        )  # fmt: skip
+
+
 def test_moe(on, tiny):
     def layer(tokens, probs, indices):
         permuted, order = hmops.moe_token_permute(tokens, indices)

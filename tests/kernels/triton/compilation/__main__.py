@@ -6,6 +6,7 @@ import json
 import re
 import sys
 from collections import defaultdict
+from pathlib import Path
 
 import torch
 
@@ -59,25 +60,31 @@ def print_table(chip, rows):
         print(f"{label:{width}}  {len(reports):8}", *(f"{value:12}" for value in largest), flush=True)
 
 
+def judge(launches, chip, triton, arguments):
+    """Compiles the launches, prints their figures, and gives their faults."""
+    rows, faults, title = defaultdict(list), [], f"{chip} {Path(triton).name}" if triton else chip
+    for launch, report in compile_all(launches, chip, arguments.jobs, triton).items():
+        label = launches[launch]
+        rows[label if arguments.each else label.split()[0]].append(report)
+        is_a_sum = json.loads(launch)["constants"].get("RUN")  # a product with one row is bound by memory
+        if reason := fault(report, chip, None if is_a_sum else DTYPES[label.split()[2]]):
+            tiles = {name: value for name, value in json.loads(launch)["constants"].items() if name.isupper()}
+            faults.append(f"{title} {label} {tiles}: {reason}")
+    print_table(title, rows)
+    return faults
+
+
 def check(chip, arguments):
     launches, faults = survey(chip, arguments.only)
     if arguments.quick:
         launches = first_of_each_kernel(launches)
     if not launches:
         faults.append(f"nothing matches {arguments.only!r}")
-    rows = defaultdict(list)
-    for launch, report in compile_all(launches, chip, arguments.jobs, arguments.triton).items():
-        label = launches[launch]
-        rows[label if arguments.each else label.split()[0]].append(report)
-        is_a_sum = json.loads(launch)["constants"].get("RUN")  # a product with one row is bound by memory
-        if reason := fault(report, chip, None if is_a_sum else DTYPES[label.split()[2]]):
-            tiles = {name: value for name, value in json.loads(launch)["constants"].items() if name.isupper()}
-            faults.append(f"{label} {tiles}: {reason}")
+    for triton in arguments.triton or [None]:
+        faults += judge(launches, chip, triton, arguments)
     if not arguments.only:
-        reached = {label.split()[0] for label in launches.values()}
-        reached |= for_other_chips(chip)
+        reached = {label.split()[0] for label in launches.values()} | for_other_chips(chip)
         faults += [f"{kernel}: no case launches it" for kernel in sorted(library_kernels() - reached)]
-    print_table(chip, rows)
     print(*(f"FAILED {fault}" for fault in faults), f"{len(launches)} launches, {len(faults)} faults", sep="\n")
     return not faults
 
@@ -88,7 +95,7 @@ def main():
     parser.add_argument("--only", default="", help="a regular expression to find in 'module.kernel case dtype'")
     parser.add_argument("--quick", action="store_true", help="only the first case that reaches each kernel")
     parser.add_argument("--each", action="store_true", help="a row for each case and dtype, not one for each kernel")
-    parser.add_argument("--triton", help="a folder with the release of triton to compile for CUDA with")
+    parser.add_argument("--triton", action="append", help="a folder with a triton for CUDA, in place of the installed")
     parser.add_argument("--jobs", type=int, default=1)
     arguments = parser.parse_args()
     passed = [check(chip, arguments) for chip in arguments.chips]

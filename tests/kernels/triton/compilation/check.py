@@ -20,7 +20,7 @@ SHARED_BYTES = {"sm_80": 166912, "sm_90": 232448, "sm_100": 232448, "sm_86": 101
 MULTIPROCESSORS = {"sm_80": 108, "sm_90": 132, "sm_100": 148, "sm_86": 84}
 TENSOR_MEMORY_COLUMNS = 512  # on sm_100
 LARGE = 2**20  # elements
-LARGE_PRODUCT = 2**16  # a tile's rows × columns × depth
+LARGE_PRODUCT = 2**17  # a tile's rows × columns × depth
 CHIPS = {
     "Ascend910B2": chips.ascend(24),
     "Ascend910_9391": chips.ascend(24),
@@ -73,8 +73,9 @@ def idleness(submission, chip):
 
 def for_other_chips(chip):
     """Kernels that run only where they have a schedule, and have none on this chip."""
-    scheduled = {name for other in CHIPS.values() for name in other.schedules}
-    return scheduled - set(CHIPS[chip].schedules)
+    optional = {name for name in library_kernels() if name.startswith("fused")}
+    optional |= {"selection.select_entries", "key_sums.add_terms"}
+    return optional - set(CHIPS[chip].schedules)
 
 
 def library_kernels():

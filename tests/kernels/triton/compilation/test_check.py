@@ -18,7 +18,7 @@ from tests.kernels.triton.compilation.record import launches_of, submissions_of
 
 ASCEND, CUDA = "Ascend910B2", "sm_90"
 CASES = {record.name: record for record in MODEL_SIZED}
-ROUTE, GATE = CASES["mega_gate_route-256-sigmoid"], CASES["mega_gate-256-top8"]
+ROUTE, GATE, MHC = CASES["mega_gate_route-256-sigmoid"], CASES["mega_gate-256-top8"], CASES["mhc_pre-4x4096"]
 needs_compiler = pytest.mark.skipif(not ASCEND_PYTHON.exists(), reason="`make ascend` installs the Ascend compiler")
 
 
@@ -89,9 +89,18 @@ def test_cuda_refuses_a_spill():
     assert "spills" in oversized
 
 
+def test_cuda_refuses_a_large_product_with_no_wgmma():
+    def gradient_of_x(chip):
+        return next(launch for launch in launches_of(MHC, torch.bfloat16, chip) if "project_backward" in launch)
+
+    sound, low = faults_of(CUDA, gradient_of_x(CHIPS[CUDA]), gradient_of_x(replace(CHIPS[CUDA], least_rows=16)))
+    assert sound is None
+    assert low == "has a product of 131072 terms with no wgmma"
+
+
 def test_cuda_refuses_a_launch_that_leaves_cores_idle():
     def idle():
-        found = submissions_of(CASES["mhc_pre-4x4096"], torch.bfloat16, CHIPS[CUDA])
+        found = submissions_of(MHC, torch.bfloat16, CHIPS[CUDA])
         return {reason for submission in found if (reason := idleness(submission, CUDA))}
 
     assert not idle()
