@@ -57,3 +57,4 @@ nav:
       - internals/architecture.md
       - internals/cpu-kernels.md
       - internals/triton-kernels.md
+      - internals/triton-sparse.md
