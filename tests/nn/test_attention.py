@@ -84,13 +84,25 @@ def test_changing_lengths_and_documents_compile_once():
             assert_close(compiled(x, **options), layer(x, **options))
 
 
-@pytest.mark.parametrize(("ratio", "ends"), [(1, None), (4, None), (4, [2])], ids=str)
+@pytest.mark.parametrize(("ratio", "ends"), [(1, None), (2, None), (4, [1])], ids=str)
 def test_an_export_serves_every_size_that_its_dims_allow(ratio, ends):
     layer, options = attention(compress_ratio=ratio, top_k=3, sliding_window=3), {"ends": ends and torch.tensor(ends)}
-    dims = {"hidden_states": {0: Dim("batch", max=8), 1: Dim("length", min=2, max=64)}, "ends": None}
+    dims = {"hidden_states": {0: Dim("batch", max=8), 1: Dim("length", max=64)}, "ends": None}
     exported = torch.export.export(layer, (tokens(2, 12),), options, dynamic_shapes=dims).module()
-    for x in (tokens(3, 21), tokens(2, 5), tokens(1, 2)):
+    for x in (tokens(3, 21), tokens(2, 5), tokens(1, 2), tokens(2, 1)):
         assert_close(exported(x, **options), layer(x, **options))
+
+
+def test_an_export_still_refuses_too_few_entries():
+    class Attend(torch.nn.Module):
+        def forward(self, query, entries):
+            return hmops.dsa_sparse_attention(query, entries, None, None, None, 1.0, None, None, compress_ratio=2)[0]
+
+    query, entries = torch.randn(2, 12, 2, 4), torch.randn(2, 6, 1, 4)
+    dims = {1: Dim("length", max=64)}, {1: Dim("entries", max=64)}
+    exported = torch.export.export(Attend(), (query, entries), dynamic_shapes=dims).module()
+    with pytest.raises(ValueError, match="has 5 rows, expected 6"):
+        exported(query, entries[:, :5])
 
 
 def test_lengths_on_the_host_serve_meta_tensors():

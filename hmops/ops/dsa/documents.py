@@ -11,6 +11,7 @@ from torch import Tensor
 from hmops.core.checks import INTEGERS, check_dtype, check_range, check_shape, holds
 from hmops.kernels.interface import Spec
 from hmops.kernels.transfer import upload
+from hmops.ops.dsa.exporting import is_known
 from hmops.ops.index_lists import check_ends
 from hmops.reference.dsa.documents import MOST_KEY_TOKENS, Documents
 
@@ -50,8 +51,12 @@ def check_sparse_length_shapes(
 
 
 def check_rows(name: str, keys: Spec | None, tokens: int, ratio: int) -> None:
-    if keys is not None and not holds(keys.shape[-3] >= tokens // ratio):
-        raise ValueError(f"{name} has {keys.shape[-3]} rows, expected {tokens // ratio} for {tokens} tokens")
+    if keys is None:
+        return
+    # An export takes every length for at least 2, and would keep that in its assertion. The op checks when it runs.
+    rows, needed = keys.shape[-3], tokens // ratio
+    if is_known(rows < needed) if torch.compiler.is_exporting() else not holds(rows >= needed):
+        raise ValueError(f"{name} has {rows} rows, expected {needed} for {tokens} tokens")
 
 
 def check_sparse_lengths(
