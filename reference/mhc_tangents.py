@@ -21,7 +21,8 @@ def _dot(a: Tensor, b: Tensor, axis: int = -1) -> Tensor:
 
 def _sum_of_products(*terms: tuple[Tensor | None, ...]) -> Any:
     """Of the terms that have all their factors. None if no term has."""
-    products = [functools.reduce(torch.mul, term) for term in terms if all(factor is not None for factor in term)]  # type: ignore[arg-type]
+    whole: list[Any] = [term for term in terms if all(factor is not None for factor in term)]
+    products = [functools.reduce(torch.mul, term) for term in whole]
     return functools.reduce(torch.add, products) if products else None
 
 
@@ -39,7 +40,7 @@ def post_jvp_terms(
             return _zeros_like(primals[like]), _zeros_like(primals[like + 2])
         return stream, weights
 
-    terms = []
+    terms: list[tuple[Tensor, ...]] = []
     for rows, weights, moved in ((tangents[:2], primals[2:], tangents[:2]), (primals[:2], tangents[2:], tangents[2:])):
         if any(tangent is not None for tangent in moved):
             (x, h_post), (residual, h_res) = factors(rows[0], weights[0], 0), factors(rows[1], weights[1], 1)

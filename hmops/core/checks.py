@@ -4,7 +4,8 @@ import math
 import numbers
 import re
 import sys
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -29,7 +30,12 @@ def holds(condition: Any) -> bool:
     return True
 
 
-def check_shape(name: str, spec: Spec | Tensor, *axes: Any) -> None:
+class HasShape(Protocol):
+    @property
+    def shape(self) -> Sequence[int]: ...
+
+
+def check_shape(name: str, spec: HasShape, *axes: Any) -> None:
     """Each axis is a size, or a name that stands for any size. A leading `...` stands for any axes."""
     shape = tuple(spec.shape)
     trailing = axes[1:] if axes and axes[0] is ... else axes

@@ -51,7 +51,7 @@ def log_probs_backward(
     wanted: Any,
 ) -> tuple[Tensor | None, Tensor | None]:
     is_scored = targets.long() != ignore_index
-    per_token = (values[is_scored] for values in (d_log_probs, maximum, exp_sum, hidden_states))
+    per_token = d_log_probs[is_scored], maximum[is_scored], exp_sum[is_scored], hidden_states[is_scored]
     d_hidden, d_weight = logit_tiles.backward(
         PRODUCTS, *per_token, weight, targets[is_scored], ignore_index, temperature, wanted
     )

@@ -44,7 +44,7 @@ def test_every_call_is_checked_on_every_backend(run):
     assert all(re.fullmatch(r"\d+% / \d+%", cell) for cell in table["grouped_matmul", "cann"])
     assert f"torch {torch.__version__}" in text
     number = re.fullmatch(r"declined \((\d+)\)", table["mhc_pre", "cann"][1])[1]
-    assert f"\n{number}. `mhc_pre: cann needs n in 4, 6, 8, not 3`\n" in text
+    assert f"\n{number}. `mhc_pre: cann needs n = 4, not 3 (for cann_ops_transformer), or needs n in 4, 6, 8" in text
     assert text.endswith("declined, 0 failed.\n")
 
 

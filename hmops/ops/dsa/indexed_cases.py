@@ -72,7 +72,7 @@ def _attention(name: str, layer: Layer) -> Record:
         *others, slots, query_ends, key_ends = rest
         query_rope, key_rope, sinks, window_kv = (None, None, *others) if layer.window else (*others, None, None)
         operands = query, entries, query_rope, key_rope, slots if layer.slots else None, 0.7, query_ends, key_ends
-        window = {"window_kv": window_kv, "sliding_window": layer.window, "sinks": sinks}
+        window: dict[str, Any] = {"window_kv": window_kv, "sliding_window": layer.window, "sinks": sinks}
         return hmops.dsa_sparse_attention(*operands, compress_ratio=layer.ratio, from_indexer=True, **window)[:1]
 
     return Record(name, call, operands, 4)

@@ -31,7 +31,10 @@ class _RunningBackward:
 
     def __init__(self, key: int) -> None:
         self.id = current_backward()
-        after_this_backward(lambda: _outermost.pop(key, self))
+        after_this_backward(lambda: self._end(key))
+
+    def _end(self, key: int) -> None:
+        _outermost.pop(key, None)
 
 
 _outermost: WeakValueDictionary[int, _RunningBackward] = WeakValueDictionary()

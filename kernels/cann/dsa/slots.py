@@ -52,8 +52,14 @@ def safe_slots(topk_indices: Tensor | None, visible: Tensor, count: int) -> Slot
     return Slots(in_order.unsqueeze(1), ~is_sound)
 
 
-def slot_count(topk_indices: Tensor | Spec | None, entries: Tensor | Spec, allowed: Sequence[int]) -> int | None:
-    """The K to give a vendor's op that takes only those `allowed`, or None if there is none."""
+def slot_count(topk_indices: Tensor | None, entries: Tensor, allowed: Sequence[int]) -> int:
+    """The K to give a vendor's op that takes only those `allowed`. `slot_limits` has made sure that there is one."""
+    count = _allowed_count(topk_indices, entries, allowed)
+    assert count is not None
+    return count
+
+
+def _allowed_count(topk_indices: Tensor | Spec | None, entries: Tensor | Spec, allowed: Sequence[int]) -> int | None:
     rows = entries.shape[1]
     if topk_indices is not None and (count := topk_indices.shape[-1]) < rows:
         return count if count in allowed else None
@@ -63,7 +69,7 @@ def slot_count(topk_indices: Tensor | Spec | None, entries: Tensor | Spec, allow
 def slot_limits(topk_indices: Spec | None, entries: Spec, from_indexer: bool, allowed: Sequence[int]) -> str | None:
     if topk_indices is not None and not from_indexer:
         return "needs from_indexer=True"
-    if slot_count(topk_indices, entries, allowed) is not None:
+    if _allowed_count(topk_indices, entries, allowed) is not None:
         return None
     if topk_indices is None or topk_indices.shape[-1] >= entries.shape[1]:
         return f"needs up to {allowed[-1]} entries if it is to take them all, not {entries.shape[1]}"

@@ -43,7 +43,7 @@ class FusedLoss(Part):
         if fault := _fault(self) or (None if is_patched else "lm_head has been replaced since `patch`"):
             raise ValueError(f"the model was patched with fused_loss, but {fault}. Call `patch` again without it")
         return_dict = arguments.pop("return_dict", None)
-        outputs = stock_class(self).forward(_WithoutLogits(self), **arguments, return_dict=True)  # type: ignore[arg-type]
+        outputs = stock_class(self).forward(_WithoutLogits(self), **arguments, return_dict=True)
         outputs = type(outputs)(**{name: value for name, value in outputs.items() if name != "logits"})
         return in_requested_form(outputs, return_dict, self.config)
 
