@@ -46,13 +46,14 @@ def measure(contender: str, length: int, options: argparse.Namespace) -> tuple[f
     from hmops.integrations.transformers import patch
 
     torch.manual_seed(0)
-    config = AutoConfig.for_model(options.model, **CONFIGS[options.model])
+    vocabulary = {} if options.vocabulary is None else {"vocab_size": options.vocabulary}
+    config = AutoConfig.for_model(options.model, **CONFIGS[options.model] | vocabulary)
     model: Any = AutoModelForCausalLM.from_config(config)
     for name, table in model.named_buffers():
         if name.endswith("tid2eid"):  # it starts as zeros, which would send every token to one expert
             table.copy_(torch.rand(len(table), config.n_routed_experts).topk(table.shape[1]).indices)
     if contender == "patched":
-        patch(model, indexer_loss=options.indexer_loss)
+        patch(model, indexer_loss=options.indexer_loss, fused_loss=options.fused_loss)
     if options.compile:
         model.compile()
     optimizer, times, losses = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True), [], []
@@ -77,6 +78,8 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument(
         "--indexer-loss", choices=["dense", "sparse"], help="the patched model also trains its indexers"
     )
+    parser.add_argument("--vocabulary", type=int, help="its size, such as DeepSeek's 129280 (default: a small one)")
+    parser.add_argument("--fused-loss", action="store_true", help="the patched model takes its loss without logits")
     parser.add_argument("--compile", action="store_true", help="torch.compile both sides, which takes minutes")
     options = parser.parse_args()
     if options.steps < 1 or min(options.stock + options.patched, default=2) < 2:

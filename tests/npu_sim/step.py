@@ -130,7 +130,7 @@ def _gap(found, expected):
 
 def main(kinds):
     for kind in kinds:
-        print(f"\nTraining a patched {kind} on documents of {DOCUMENTS} tokens, on a simulated A2 ...", flush=True)
+        print(f"Training a patched {kind} on documents of {DOCUMENTS} tokens, on a simulated A2 ...", flush=True)
         model, batch, served = build(kind), packed_batch(), {}
 
         def note(call, served=served):
@@ -138,14 +138,15 @@ def main(kinds):
 
         with simulated("A2", omni=False) as vendor_calls, observers.observe(note):
             on_npu = train(model, batch, "npu")
-        print("The audit found nothing. The backend that each op ran on:")
+        on_cpu = train(model, batch, "cpu", following=on_npu)
+        print(f"\n{kind}: the audit found nothing. The backend that each op ran on:")
         for name, backends in sorted(served.items()):
             print(f"  {name:36}{', '.join(sorted(backends))}")
         print(f"Huawei's ops: {', '.join(sorted(set(vendor_calls)))}.", flush=True)
         for name in ON_CANN_ALONE[kind]:
             assert served.get(name) == {"cann"}, name
         assert set().union(*served.values()) <= {"cann", "triton"}
-        assert_follows(on_npu, train(model, batch, "cpu", following=on_npu))
+        assert_follows(on_npu, on_cpu)
         assert on_npu[-1].loss < on_npu[0].loss
 
 
