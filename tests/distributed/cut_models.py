@@ -90,6 +90,23 @@ def matches(kind, stage, names=tuple(BATCHES), implementation="sdpa"):
             raise AssertionError(f"with the batch {name!r}") from error
 
 
+def attends_with_dropout(kind):
+    """Attention then takes another path. At this rate it drops nothing, so the ranks' draws do not matter."""
+    single, cut = twins(pair(kind, attention_dropout=1e-12)[1])
+    for name in ("packed", "a rank of padding", "a first rank of padding", "holes"):
+        assert_same_step(single, cut, BATCHES[name]())
+
+
+def attends_by_head():
+    """As a hooked `kv_b_proj` makes it, whose indexer loss takes another path too."""
+    for stage in ("dense", "sparse"):
+        model = shallow("deepseek_v32")[1]
+        model.model.layers[0].self_attn.kv_b_proj.register_forward_hook(lambda module, args, output: 2 * output)
+        single, cut = twins(model, stage)
+        for name in ("weighted", "a rank of padding", "a first rank of padding", "holes"):
+            assert_same_step(single, cut, BATCHES[name]())
+
+
 def reports_the_routers():
     options = {"output_router_logits": True, "output_hidden_states": True}
     single, cut = twins(pair("deepseek_v4")[1])

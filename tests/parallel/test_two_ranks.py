@@ -25,6 +25,7 @@ def test_with_no_indexer_loss(run, kind, implementation):
         cut_models.reports_the_routers,
         cut_models.takes_embeddings_and_shifted_labels,
         cut_models.sees_an_image,
+        cut_models.attends_by_head,
         cut_models.balances,
         cut_models.refuses_what_it_cannot_cut,
         cut_models.sends_only_keys,
@@ -33,6 +34,11 @@ def test_with_no_indexer_loss(run, kind, implementation):
 )
 def test_on_both_ranks(run, check):
     run(check)
+
+
+@pytest.mark.parametrize("kind", MODELS[:2])
+def test_attention_dropout(run, kind):
+    run(cut_models.attends_with_dropout, kind)
 
 
 @pytest.mark.parametrize("kind", MODELS)
