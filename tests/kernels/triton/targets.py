@@ -50,14 +50,16 @@ IS_LOWERING = os.environ.get("HMOPS_TEST_LOWERED") == "1"  # `make test-lowered`
 IS_TRITON_ASCEND = any(importlib.metadata.distributions(name="triton-ascend"))  # its interpreter runs as users have it
 _HOW = {} if IS_TRITON_ASCEND else {"setup": _interpreter}
 INTERPRETER = Target("triton-interpreter", "triton", skip=_missing("cpu"), slow=True, **_HOW)
-# A GPU's kernels get their operands as the others do, so strides and transforms are left to `make test-all`.
-_OF_THE_CATALOGUE = "backends/" if EXHAUSTIVE else "test_agrees_with_float64"
+_ON_A_GPU = r"backends/test_sparse.py::(?!test_groups)|test_bands|backends/.*dsa_(indexer|sparse|kl)"
+# A GPU's kernels get their operands as the others do, so strides and the like are left to `make test-all`. So are
+# the tests of padding in other dtypes than bfloat16.
+_BRIEFLY = r"^(?!.*padding_and.*gpu-float)(?=.*(test_sparse.py|test_bands|test_agrees_with_float64)).*"
 AS_GPU = Target(
     "triton-as-gpu",
     "triton",
     setup=_interpreter_as_gpu,
     skip="triton-ascend has no kernels for CUDA" if IS_TRITON_ASCEND else _missing("cpu"),
-    only=rf"backends/test_sparse.py::(?!test_groups)|test_bands|{_OF_THE_CATALOGUE}.*dsa_(indexer|sparse|kl)",
+    only=_ON_A_GPU if EXHAUSTIVE else f"{_BRIEFLY}({_ON_A_GPU})",
     slow=True,
 )
 LOWERED = Target(

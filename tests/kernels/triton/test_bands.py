@@ -1,5 +1,6 @@
 """The sparse kernels' bands, their sums over queries, and lengths that the host has not checked."""
 
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
@@ -15,10 +16,11 @@ from hmops.reference.dsa import attention, compress
 from hmops.testing import compare_backends
 from hmops.testing._catalogue import RECORDS
 from tests.backends.records import each_of
-from tests.backends.test_sparse import attend, select
+from tests.backends.test_sparse import attend, loss, select
 from tests.kernels.triton.compilation.record import deterministic
 from tests.kernels.triton.targets import AS_GPU
 from tests.kernels.triton.test_launches import each_target, run_unchecked
+from tests.repeats import repeats
 
 SPARSE = [record for record in RECORDS if record.name.startswith(("dsa_indexer", "dsa_sparse", "dsa_kl"))]
 
@@ -46,6 +48,7 @@ def test_several_bands(on, record, low_bands):
 
 @pytest.mark.parametrize("target", [AS_GPU], ids=lambda target: target.id)
 @each_of(SPARSE)
+@repeats("the record with a window", lambda record: record is not SPARSE[1])
 def test_the_stages_on_a_gpu_with_no_fused_kernels(on, record, monkeypatch):
     chip = chips.gpu(1, 99 * chips.KIB, "sm_120")
     monkeypatch.setattr(chips, "chip_of", lambda device: chip)
@@ -54,6 +57,7 @@ def test_the_stages_on_a_gpu_with_no_fused_kernels(on, record, monkeypatch):
 
 @each_target
 @each_of(SPARSE[1:])
+@repeats("the records with a rope, which has a second sum", lambda record: record is SPARSE[1])
 def test_deterministic_mode_adds_in_order(on, record, low_bands, monkeypatch):
     launched, submit = [], launch.submit
 
@@ -131,3 +135,15 @@ def test_a_bands_scores_end_at_its_causal_width(on, low_bands):
     """The first band sees 64 entries, though a whole tile of queries would see more."""
     keys, ones = torch.arange(70.0, 0, -1).view(1, -1, 1, 1), torch.ones(1, 10, 1, 1)
     assert on.forward(select, ones, keys, ones[..., 0], ([10], [70]), 2).tolist() == [[0, 1]] * 10
+
+
+@each_target
+@pytest.mark.parametrize("mode", [nullcontext, deterministic], ids=["atomics", "in_order"])
+@repeats("the sums in order, which have more offsets", lambda mode: mode is nullcontext)
+def test_each_batch_row_has_its_own_sums(on, mode):
+    draw, no_ends = on.draw(), (None, None)
+    query, entries, indices = draw(2, 4, 2, 3), draw(2, 2, 1, 3), draw.integers(2, 8, 1, 2)
+    indexer = [tensor.requires_grad_() for tensor in (draw(2, 4, 2, 4), draw(2, 2, 1, 4), draw(2, 4, 2))]
+    with mode():
+        check_once(on, partial(attend, ends=no_ends), query, entries, draw(2, 4, 1, 3), draw(2), indices)
+        check_once(on, partial(loss, ends=no_ends), *indexer, query, entries, indices, *torch.ones(2, 1, 8, 2))
