@@ -33,7 +33,8 @@ PRODUCTS = logit_tiles.Products(
 def _fused(hidden_states: Tensor, weight: Tensor, targets: Tensor, ignore_index: int) -> tuple[Tensor, Tensor, Tensor]:
     given = logit_tiles.Targets(targets, len(weight), ignore_index, weight.device)
     hidden, words = dense(hidden_states.masked_fill(given.is_ignored, 0)), dense(given.words.squeeze(-1))
-    maximum, exp_sum, below_maximum, *_ = _MAX_AND_SUM(hidden, dense(weight), words, 0, len(weight) - 1)
+    # The vendor's manual counts the range's end in, but its kernel leaves it out.
+    maximum, exp_sum, below_maximum, *_ = _MAX_AND_SUM(hidden, dense(weight), words, 0, len(weight))
     return given.scored((below_maximum - exp_sum.log()).unsqueeze(-1)).squeeze(-1), maximum, exp_sum
 
 

@@ -35,6 +35,12 @@ def test_it_is_the_negative_cross_entropy_also_for_logits_far_apart(on, small_ti
     torch.testing.assert_close(found, -F.cross_entropy(hidden @ weight.T, targets, reduction="none"))
 
 
+def test_the_first_and_the_last_word(on, dtype):
+    hidden, weight = torch.ones(2, 1), torch.tensor([[-1.0], [2.0], [-3.0]])
+    (found,) = on.forward(call, hidden.to(dtype), weight.to(dtype), torch.tensor([0, 2]))
+    torch.testing.assert_close(found, weight.flatten().log_softmax(0)[[0, 2]])
+
+
 @pytest.mark.parametrize("targets", [[3, -100, 10], [-100] * 3])
 def test_an_ignored_token_counts_for_nothing_even_as_nan(on, targets):
     hidden, weight, _ = log_probs("", 6, 11).args(on.dtype, tokens=3)
