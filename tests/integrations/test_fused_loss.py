@@ -115,6 +115,14 @@ def test_what_needs_logits_is_refused_before_or_after_the_patch(change, reason):
         model(**labelled())
 
 
+def test_a_resized_vocabulary_needs_only_another_patch():
+    model = patch(shallow("deepseek_v3")[1], fused_loss=True)
+    model.resize_token_embeddings(VOCABULARY + 1, mean_resizing=False)
+    with pytest.raises(ValueError, match="again, with the same options"):
+        model(**labelled())
+    assert_same_step(patch(copy.deepcopy(model), fused_loss=True), unpatch(model), **labelled())
+
+
 def test_a_model_that_scales_its_logits_or_has_none_is_refused():
     sizes = {"vocab_size": 8, "hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}
     scaled = AutoModelForCausalLM.from_config(AutoConfig.for_model("granitemoe", num_hidden_layers=1, **sizes))

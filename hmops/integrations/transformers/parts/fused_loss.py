@@ -39,9 +39,10 @@ class FusedLoss(Part):
     def forward(self, **arguments: Any) -> Any:
         if arguments.get("labels") is None:
             return super().forward(**arguments)
-        is_patched = isinstance(unembedding_of(self), Unembedding)
-        if fault := _fault(self) or (None if is_patched else "lm_head has been replaced since `patch`"):
+        if fault := _fault(self):
             raise ValueError(f"the model was patched with fused_loss, but {fault}. Call `patch` again without it")
+        if not isinstance(unembedding_of(self), Unembedding):
+            raise ValueError("lm_head has been replaced since `patch`. Call `patch` again, with the same options")
         return_dict = arguments.pop("return_dict", None)
         outputs = stock_class(self).forward(_WithoutLogits(self), **arguments, return_dict=True)
         outputs = type(outputs)(**{name: value for name, value in outputs.items() if name != "logits"})
