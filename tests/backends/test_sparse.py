@@ -144,6 +144,15 @@ def test_the_loss_ignores_padding_and_queries_with_no_entry(on, dtype, listed):
     on.check(loss, *call)
 
 
+def test_a_scaled_cotangent_does_not_overflow_the_attention(on):
+    """Its product with a key is past float16's range, though no gradient is."""
+    query, cotangent = (torch.full((1, 1, 1, 1), value, dtype=torch.float16) for value in (0, 2**15))
+    entries = torch.tensor([4, -4] + [0] * 30, dtype=torch.float16).view(1, -1, 1, 1)
+    call = query, entries, None, None, None, ([1], [64]), None
+    _, (d_query, *_) = on.vjp(attend, *call, cotangents=[cotangent, None, None])
+    assert d_query.item() == 2**14
+
+
 def test_a_loss_scale_lifts_gradients_before_they_are_rounded(on):
     draw = on.draw(torch.float16)
     call = draw(1, 5, 2, 4), draw(1, 5, 1, 4), draw(1, 5, 2), draw(1, 5, 1, 3), draw(1, 5, 1, 3), None

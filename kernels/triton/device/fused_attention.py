@@ -134,6 +134,11 @@ def query_gradients(
         q_rope = load_rows(query_rope + own * ROPE, h, real, ROPE, ROPE, ROPE_WIDTH)
         entry_ropes = in_rows(entry_ropes, 0, entry_rows, ROPE)
 
+    # Under a loss scale, float16 has no room to divide by the sum last. Within `top`, it needs no more registers.
+    DIVIDES_FIRST: tl.constexpr = q.dtype == tl.float16
+    if DIVIDES_FIRST:
+        top += tl.log(tl.maximum(tl.load(softmax_sum + own + h, real, 0), 1.0))
+
     d_q, d_q_rope = tl.zeros((HEADS, WIDTH), tl.float32), tl.zeros((HEADS, ROPE_WIDTH), tl.float32)
     steps = _step_count(indices, top_k, sees, SLOTS)
     tl.assume(steps > 0)
@@ -149,7 +154,7 @@ def query_gradients(
             d_q_rope = dot(d_logits, key_ropes, d_q_rope)
 
     own, h = afresh(own, top_k), afresh(h, top_k)
-    factor = scale * inverse_of(tl.load(softmax_sum + own + h, real, 0))[:, None]
+    factor = scale if DIVIDES_FIRST else scale * inverse_of(tl.load(softmax_sum + own + h, real, 0))[:, None]
     if d_query is not None:
         store_rows(d_query + own * D, h, real, weighted(d_q, factor), D, D)
     if d_query_rope is not None:
