@@ -61,6 +61,7 @@ def _ranks(scores, entries, real):
 def _threshold(scores, seen, count, ENTRIES: tl.constexpr):
     """The rank of the last of the best `count`, and how many of them have it. Each pass finds one byte."""
     threshold, known, digits = tl.cast(0, tl.uint32), tl.cast(0, tl.uint32), tl.arange(0, 256)
+    count = tl.cast(count, tl.int32)  # Triton makes a 1 a constant, which no loop may change
     for byte in range(4):
         shift, sizes = tl.cast(24 - 8 * byte, tl.uint32), tl.zeros((256,), tl.int32)
         for j in range(0, seen, ENTRIES):

@@ -10,11 +10,12 @@ import torch
 
 pytest.importorskip("triton")
 
+import hmops
 from hmops.kernels.triton import gate
 from hmops.kernels.triton.chips import Chip
 from hmops.testing._catalogue import MODEL_SIZED
 from tests.kernels.triton.compilation.check import ASCEND_PYTHON, CHIPS, compile_all, fault, idleness, library_kernels
-from tests.kernels.triton.compilation.record import launches_of, submissions_of
+from tests.kernels.triton.compilation.record import describe, launches_of, submissions, submissions_of
 
 ASCEND, CUDA = "Ascend910B2", "sm_90"
 CASES = {record.name: record for record in MODEL_SIZED}
@@ -106,6 +107,14 @@ def test_cuda_refuses_a_launch_that_leaves_cores_idle():
     assert not idle()
     with mock.patch.object(Chip, "parts_to_fill", return_value=1):
         assert idle() == {"has 32 programs for 132 cores"}
+
+
+def test_cuda_compiles_the_selection_of_one_entry():
+    """Triton makes that count a constant, as its interpreter does not."""
+    indexer = [torch.empty(1, 8, *shape, device="meta") for shape in ((2, 16), (1, 16), (2,))]
+    kernel, _, arguments = submissions(hmops.dsa_indexer, (*indexer, None, None, 1), CHIPS[CUDA])[-1]
+    assert "select_entries" in (launch := describe(kernel, arguments))
+    assert faults_of(CUDA, launch) == [None]
 
 
 def test_kernels_are_told_from_their_helpers():
