@@ -8,7 +8,8 @@ demo-npu-sim: build torch-npu-wheel $(VENV)/.dev
 	$(BIN)/python -m tests.npu_sim.demo
 
 step-npu-sim: build torch-npu-wheel $(VENV)/.dev
-	echo deepseek_v4 deepseek_v32 | OMP_NUM_THREADS=1 xargs -n 1 -P $(JOBS) $(BIN)/python -m tests.npu_sim.step
+	echo deepseek_v4 deepseek_v32 | OMP_NUM_THREADS=1 xargs -n 1 -P $(JOBS) \
+	  $(BIN)/python -m tests.npu_sim.step --steps=$(if $(QUICK),1,2)
 
 test-npu-sim: build torch-npu-wheel $(VENV)/.dev
 	HMOPS_TEST_ALL=1 $(BIN)/python -m pytest -p tests.npu_sim.plugin --every=$(EVERY) --numprocesses=$(JOBS) --dist=worksteal -q \

@@ -3,8 +3,10 @@
 The models are narrow, but their heads, K, window and ratios are the released ones, so that Huawei's kernels take them.
 """
 
+import argparse
 import copy
-import sys
+import itertools
+import re
 from typing import NamedTuple
 
 import torch
@@ -18,7 +20,7 @@ from hmops.core.dispatch import observers
 from hmops.integrations.transformers import patch
 from tests.npu_sim import audit
 
-STEPS, LEARNING_RATE, VOCABULARY = 2, 0.05, 64
+LEARNING_RATE, VOCABULARY = 0.05, 64
 DOCUMENTS = 2304, 5, 251  # in the first, both indexers see more entries than they may keep
 _SHARED = {
     "vocab_size": VOCABULARY,
@@ -86,14 +88,14 @@ def packed_batch():
     return {"input_ids": tokens, "position_ids": positions, "labels": tokens.masked_fill(positions == 0, -100)}
 
 
-def train(model, batch, device, following=None):
+def train(model, batch, device, count, following=None):
     """`following` has another run's steps, whose weights are taken before each, so that errors do not add up."""
     model = copy.deepcopy(model).to(device).train()
     batch = {name: tensor.to(device) for name, tensor in batch.items()}
     torch.compiler.reset()
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
     optimizer, steps = torch.optim.SGD(model.parameters(), LEARNING_RATE, foreach=False), []
-    for number in range(STEPS):
+    for number in range(count):
         if following:
             model.load_state_dict(following[number].weights)
         weights = {name: tensor.cpu().clone() for name, tensor in model.state_dict().items()}
@@ -111,16 +113,26 @@ def assert_follows(on_npu, on_cpu):
     for number, (found, expected) in enumerate(zip(on_npu, on_cpu, strict=True), 1):
         assert found.gradients.keys() == expected.gradients.keys()
         assert any("indexer" in name for name in found.gradients)
-        by_parameter = {name: _gap(found.gradients[name], gradient) for name, gradient in expected.gradients.items()}
+        on_each = _with_small_ones_joined(found.gradients), _with_small_ones_joined(expected.gradients)
+        by_parameter = {name: _gap(on_each[0][name], gradient) for name, gradient in on_each[1].items()}
         worst = max(by_parameter, key=by_parameter.get)
         gaps = _gap(found.loss, expected.loss), _gap(found.indexer_loss, expected.indexer_loss), by_parameter[worst]
         print(
             f"  step {number}: loss {found.loss:.4f} ({gaps[0]:.2%} from the CPU's),"
             f" indexer loss {found.indexer_loss:.4f} ({gaps[1]:.2%}),"
-            f" {len(by_parameter)} gradients (at most {gaps[2]:.1%}, for {worst})"
+            f" {len(found.gradients)} gradients (at most {gaps[2]:.1%}, for {worst})"
         )
         for (name, tolerance), gap in zip(TOLERANCES.items(), gaps, strict=True):
             assert gap <= tolerance, f"the {name} is {gap:.2%} from the CPU's"
+
+
+def _with_small_ones_joined(gradients):
+    """A few numbers may each be a sum that nearly cancels, so a small parameter is measured over all the layers."""
+    joined = {}
+    for name, gradient in gradients.items():
+        kind = name if gradient.numel() > 512 else re.sub(r"\.\d+\.", ".*.", name)
+        joined.setdefault(kind, []).append(gradient.flatten())
+    return {kind: torch.cat(parts) for kind, parts in joined.items()}
 
 
 def _gap(found, expected):
@@ -128,7 +140,7 @@ def _gap(found, expected):
     return float(gap.nan_to_num(torch.inf))
 
 
-def main(kinds):
+def main(kinds, count):
     for kind in kinds:
         print(f"Training a patched {kind} on documents of {DOCUMENTS} tokens, on a simulated A2 ...", flush=True)
         model, batch, served = build(kind), packed_batch(), {}
@@ -137,8 +149,8 @@ def main(kinds):
             served.setdefault(call.primitive.name, set()).add(call.backend)
 
         with simulated("A2", omni=False) as vendor_calls, observers.observe(note):
-            on_npu = train(model, batch, "npu")
-        on_cpu = train(model, batch, "cpu", following=on_npu)
+            on_npu = train(model, batch, "npu", count)
+        on_cpu = train(model, batch, "cpu", count, following=on_npu)
         print(f"\n{kind}: the audit found nothing. The backend that each op ran on:")
         for name, backends in sorted(served.items()):
             print(f"  {name:36}{', '.join(sorted(backends))}")
@@ -147,8 +159,12 @@ def main(kinds):
             assert served.get(name) == {"cann"}, name
         assert set().union(*served.values()) <= {"cann", "triton"}
         assert_follows(on_npu, on_cpu)
-        assert on_npu[-1].loss < on_npu[0].loss
+        assert all(after.loss < before.loss for before, after in itertools.pairwise(on_npu))
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or MODELS)
+    parser = argparse.ArgumentParser()
+    parser.add_argument("kinds", nargs="+", choices=MODELS)
+    parser.add_argument("--steps", type=int, required=True)
+    options = parser.parse_args()
+    main(options.kinds, options.steps)
