@@ -1,5 +1,7 @@
 """What contracts hold for every op."""
 
+import re
+
 import pytest
 import torch
 
@@ -51,6 +53,10 @@ def padded(tensor):
 @repeats(
     "test_tiles, which takes the indexer across tiles",
     lambda target, record: target.slow and record.name.startswith("dsa") and "x128" in record.name,
+)
+@repeats(
+    "the records with fewer slots, for these counts are there for cann's limits",
+    lambda target, record: target.slow and re.search(r"-\d+-of-", record.name),
 )
 def test_agrees_with_float64(on, dtype, record):
     on.check(record.call, *record.args(dtype))

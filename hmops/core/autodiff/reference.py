@@ -12,7 +12,7 @@ from torch.autograd.forward_ad import unpack_dual
 from hmops.core.autodiff.autograd_kernel import Options, Tensors
 from hmops.core.autodiff.lost_derivatives import refusing_lost_derivatives
 from hmops.core.dispatch.backends import AUTO
-from hmops.core.primitive import Primitive, is_float, zeros_like_spec
+from hmops.core.primitive import Primitive, is_float, spec_of, zeros_like_spec
 from hmops.core.torch_glue.torch_internals import autocast_disabled
 
 
@@ -43,8 +43,8 @@ class FromReference:
         names = self.primitive.names
         values = dict(zip(names, args, strict=True))
         for name, readers in self.saved_for.items():
-            if values[name] is not None and not any(needed[names.index(reader)] for reader in readers):
-                values[name] = _zeros_laid_out_like(values[name])
+            if (tensor := values[name]) is not None and not any(needed[names.index(reader)] for reader in readers):
+                values[name] = _zeros_laid_out_like(tensor) if readers else zeros_like_spec(spec_of(tensor), tensor)
         return values
 
     def vjp(self, saved: Sequence[Any], cotangents: Tensors, needed: Sequence[bool], options: Options) -> Tensors:

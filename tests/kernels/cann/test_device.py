@@ -40,17 +40,16 @@ class Lengths(torch.Tensor):
 
 
 class Uploads(TorchDispatchMode):
-    """Each copy from the host, as whether the host would wait for it."""
+    """Whether each copy from the host blocks. Nothing is pinned for meta, so the simulated NPU's audit holds that."""
 
-    def __init__(self, monkeypatch):
+    def __init__(self):
         super().__init__()
-        self.blocking, self.pinned = [], []
-        monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: self.pinned.append(tensor) or tensor)
+        self.blocking = []
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result = func(*args, **kwargs or {})
         if func is torch.ops.aten._to_copy.default and args[0].is_cpu and result.is_meta:
-            self.blocking.append(not (kwargs.get("non_blocking") and any(args[0] is t for t in self.pinned)))
+            self.blocking.append(not kwargs.get("non_blocking"))
         return result
 
 
@@ -78,7 +77,7 @@ def calls():
 
 @pytest.mark.parametrize("name", cann.kernels())
 @pytest.mark.parametrize("lists", ["on the host", "on the device"])
-def test_only_the_dense_indexers_lengths_cost_a_sync(calls, name, lists, monkeypatch):
+def test_only_the_dense_indexers_lengths_cost_a_sync(calls, name, lists):
     primitive = registry[f"hmops::{name}"]
     reads_lengths = name.startswith("dsa_dense") and not name.endswith("backward") and lists == "on the device"
 
@@ -89,7 +88,7 @@ def test_only_the_dense_indexers_lengths_cost_a_sync(calls, name, lists, monkeyp
 
     samples = [list(map(place, primitive.names, call.args)) for call in calls if call.primitive is primitive]
     assert samples
-    with installed("A2", omni=True, device="meta", adapt=on_device), Uploads(monkeypatch) as uploads:
+    with installed("A2", omni=True, device="meta", adapt=on_device), Uploads() as uploads:
         for args in samples:
             Lengths.syncs = 0
             executor(primitive)(*args, backend="cann")

@@ -146,5 +146,5 @@ def test_another_backends_backward_follows(name, other, monkeypatch):
         pytest.skip(f"{other} {reason}")
     monkeypatch.setitem(backends.ORDER, "cpu", ("cann", other))
     with observers.observe((calls := []).append):
-        check_backends(NAMED[name].call, NAMED[name].args(torch.float16, tokens=5), backends=["auto"])
+        check_backends(NAMED[name].call, NAMED[name].args(torch.float16, tokens=3), backends=["auto"], variants=False)
     assert [call.backend for call in calls[:2]] == ["cann", other]

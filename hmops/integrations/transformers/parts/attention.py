@@ -103,7 +103,7 @@ def attend(
     sinks = None if sinks is None else for_each_row(sinks, query.shape[:1], query.dtype)
     operands = _like(query, keys.entries, query_rope, keys.rope, window_keys)
     if dropout:
-        inputs = Inputs(query, *operands, sinks)
+        inputs = Inputs._make((query, *operands, sinks))
         seen = Slots(query, inputs.compressed_kv, slots, *lengths, keys.ratio, inputs.window_kv, window)
         return attend_with_dropout(inputs, seen, scale, dropout)
     return primitives.dsa_sparse_attention(

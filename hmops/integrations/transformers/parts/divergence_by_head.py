@@ -1,5 +1,6 @@
 """The indexer's loss where each head of the attention has keys of its own. `dsa_kl_loss` needs them shared."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,7 +21,8 @@ def add_divergence_by_head(
     """As `add_divergence`, for a query and a key [B, tokens, N, D] and statistics [B, S, N], all in front order."""
     if context.terms is None or selection is None:
         return
-    teacher = _TeacherByHead(query.detach(), key.detach().flatten(2).unsqueeze(2), *statistics, scale)
+    maximum, total = statistics
+    teacher = _TeacherByHead(query.detach(), key.detach().flatten(2).unsqueeze(2), maximum, total, scale)
     operands = selection.operands
     slots = Slots(*operands[:2], selection.scored, *context.documents.lengths, ratio=1)
     arguments = *operands, teacher, slots, context.token_weights
@@ -45,7 +47,7 @@ class _Divergence(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Tensor:
-        kl, *gradients = divergence(*arguments, keep_gradients=True)
+        kl, *gradients = partial(divergence, keep_gradients=True)(*arguments)
         ctx.save_for_backward(*gradients)
         return kl
 

@@ -21,8 +21,9 @@ def attend_with_dropout(inputs: Inputs, slots: Slots, scale: float, rate: float)
     sizes = [chunk.slots.shape[0] for chunk in chunks]
     results = []
     with torch.autocast(query.device.type, enabled=False):
-        for chunk, *rows in zip(chunks, queries.split(sizes), inputs.sink_of_each_query().split(sizes), strict=True):
-            arguments = *rows, bank, chunk.slots, rate
+        each = zip(chunks, queries.split(sizes), inputs.sink_of_each_query().split(sizes), strict=True)
+        for chunk, own_queries, sinks in each:
+            arguments = own_queries, sinks, bank, chunk.slots, rate
             results.append(
                 _attend(*arguments) if under_torch_func() else checkpoint(_attend, *arguments, use_reentrant=False)
             )
