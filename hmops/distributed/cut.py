@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hmops.distributed.collectives import all_gather, all_sum, check_same
+from hmops.reference.sizes import larger, smaller
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -39,11 +40,11 @@ class Cut:
     @property
     def filler(self) -> int:
         """How many of the span's columns lie beyond the rows' end."""
-        return torch.sym_min(torch.sym_max(self.start + self.width - self.length, 0), self.width)
+        return smaller(larger(self.start + self.width - self.length, 0), self.width)
 
     def cut(self, whole: Tensor, fill: float = 0, dim: int = 1) -> Tensor:
         """The span of `whole` [B, S, ...], with `fill` as filler."""
-        span = whole.narrow(dim, torch.sym_min(self.start, self.length), self.width - self.filler)
+        span = whole.narrow(dim, smaller(self.start, self.length), self.width - self.filler)
         return F.pad(span, (0, 0) * (whole.ndim - 1 - dim % whole.ndim) + (0, self.filler), value=fill)
 
     def trim(self, span: Tensor) -> Tensor:

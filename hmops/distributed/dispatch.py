@@ -20,6 +20,7 @@ from hmops.core.torch_glue.compile_cache import key_by_rank
 from hmops.core.torch_glue.registration import for_every_primitive
 from hmops.core.torch_glue.torch_internals import hidden_from_dynamo
 from hmops.distributed.splits import Split, splits_of
+from hmops.reference.sizes import larger
 
 # For one mesh dimension: the split, and the operand's placement that chose it. None is no split.
 Choice = tuple[Split, Any] | None
@@ -135,7 +136,7 @@ def _run(primitive: Primitive, *args: Any, backend: str = AUTO, batch_dims: int 
 def _contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
     strides = [1] * len(shape)
     for axis in reversed(range(len(shape) - 1)):
-        strides[axis] = strides[axis + 1] * torch.sym_max(shape[axis + 1], 1)
+        strides[axis] = strides[axis + 1] * larger(shape[axis + 1], 1)
     return tuple(strides)
 
 

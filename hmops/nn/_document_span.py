@@ -14,6 +14,7 @@ from hmops.distributed.cut import Cut
 from hmops.kernels.transfer import upload
 from hmops.ops.dsa.compress import compress_op
 from hmops.ops.token_rows import count_up_to, for_each_row, rows_at, running_count
+from hmops.reference.sizes import larger, smaller
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -66,12 +67,12 @@ class DocumentSpan(Cut):
     def gather_entries(self, entries: Tensor, ratio: int) -> Tensor:
         """The whole rows' entries [B, S // r, ...], back to back, from those that `compress` gave each rank."""
         before = self._counts_before_spans(self._closes_group(ratio))
-        places = count_up_to(torch.sym_max(self.length // ratio, 1), entries.device).expand(entries.shape[0], -1)
+        places = count_up_to(larger(self.length // ratio, 1), entries.device).expand(entries.shape[0], -1)
         return self._pick(entries, before[:, :-1], before, places)
 
     def _tokens_before(self, tokens: Tensor, count: int) -> Tensor:
         """The last `count` real ones before the span. They may lie on several ranks, so each sends its own last."""
-        before, sent = self._counts_before_spans(self._real), torch.sym_min(count, self.width)
+        before, sent = self._counts_before_spans(self._real), smaller(count, self.width)
         first, stop = before[:, self.rank : self.rank + 2].split(1, -1)
         last = rows_at(tokens, stop - first - sent + count_up_to(sent, tokens.device))
         return self._pick(last, before[:, 1:] - sent, before, first - count + count_up_to(count, tokens.device))

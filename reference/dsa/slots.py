@@ -17,6 +17,7 @@ from torch import Tensor
 from hmops.reference.dsa.chunks import query_chunks
 from hmops.reference.dsa.documents import MOST_KEY_TOKENS, Document, Documents, Visible, most_key_tokens
 from hmops.reference.precision import wide
+from hmops.reference.sizes import smaller
 from hmops.reference.stages import stage
 
 _Arguments = ParamSpec("_Arguments")
@@ -117,7 +118,7 @@ class Slots(NamedTuple):
             return Chunk(queries, torch.cat([of_entries, of_window], 1))
 
         most_listed = _rows(self.entries) if indices is None else indices.shape[1]
-        most_recent = torch.sym_min(self.window or 0, _rows(self.window_kv))
+        most_recent = smaller(self.window or 0, _rows(self.window_kv))
         count = math.prod(self.query.shape[:-2])
         bank_size = math.prod(self.query.shape[:-3]) * self._keys_of_row() * self.query.shape[-1]
         if not all(isinstance(size, int) for size in (count, bank_size, most_listed, most_recent, slot_elements)):

@@ -14,6 +14,7 @@ from torch import Tensor
 from hmops.integrations.transformers.values import can_read, largest, may_hold, refuse, surely_holds, to_device
 from hmops.nn._document_span import DocumentSpan
 from hmops.ops.token_rows import count_up_to, rows_at, running_count
+from hmops.reference.sizes import smaller
 
 Movable = TypeVar("Movable", "Padding", "Documents")
 
@@ -113,7 +114,7 @@ class Documents:
 
         starts, most = None, 1
         if offsets is not None:
-            starts, most = self._starts_at_offsets(offsets), torch.sym_min(offsets.shape[0] - 1, length)
+            starts, most = self._starts_at_offsets(offsets), smaller(offsets.shape[0] - 1, length)
         elif position_ids is not None:
             starts = self._starts_at_restarts(to_device(position_ids, device).expand(batch, length))
             most = 1 + largest((position_ids[..., 1:] <= position_ids[..., :-1]).sum(-1), bound=length - 1)

@@ -9,6 +9,7 @@ from torch import Tensor
 from hmops.core.checks import FLOATS, check_dtype, check_shape, check_tensor, holds, is_dtensor
 from hmops.ops.index_lists import as_index_tensor
 from hmops.ops.token_rows import for_each_row
+from hmops.reference.sizes import larger
 
 
 def _reshapable(tensor: Any, batch: int, axes: int) -> Tensor:
@@ -38,7 +39,7 @@ def _batched(tensor: Tensor, batch: int, length: int) -> Tensor:
 
 def unmerged(name: str, tensor: Tensor, batch: int) -> Tensor:
     """[B·S, ...] as [B, S, ...]."""
-    length = tensor.shape[0] // torch.sym_max(batch, 1)
+    length = tensor.shape[0] // larger(batch, 1)
     if not holds(batch * length == tensor.shape[0]):
         raise ValueError(f"{name} has {tensor.shape[0]} rows, expected as many for each of the {batch} batch rows")
     return _batched(tensor, batch, length)

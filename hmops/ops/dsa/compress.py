@@ -13,6 +13,7 @@ from hmops.ops.dsa.exporting import is_known, with_opaque_length
 from hmops.ops.index_lists import IndexList, check_ends
 from hmops.reference.dsa import compress as reference
 from hmops.reference.dsa.documents import Documents, document_of_each
+from hmops.reference.sizes import larger
 
 
 def dsa_compress(
@@ -36,7 +37,7 @@ def dsa_compress(
     layout = BatchLayout("dsa_compress", "kv", kv, ("c·D",), {"actual_seq_len": actual_seq_len})
     gates = layout.queries("gate", gate, kv.shape[2])
     bias = layout.parameter("position_bias", position_bias, "r", kv.shape[2])
-    batch_size = torch.sym_max(kv.shape[0], 1) if layout.merges else 1
+    batch_size = larger(kv.shape[0], 1) if layout.merges else 1
     pooled, positions = compress_op(layout.first, gates, bias, *layout.ends, overlap, batch_size)
     length = kv.shape[1] // position_bias.shape[0]
     return layout.batched(pooled, length), layout.batched(positions, length)

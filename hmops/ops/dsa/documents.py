@@ -14,6 +14,7 @@ from hmops.kernels.transfer import upload
 from hmops.ops.dsa.exporting import is_known
 from hmops.ops.index_lists import check_ends
 from hmops.reference.dsa.documents import MOST_KEY_TOKENS, Documents
+from hmops.reference.sizes import larger, smaller
 
 SPARSE_LENGTHS = ("actual_seq_qlen", "actual_seq_kvlen")
 MOST_RATIO = 2**16
@@ -123,11 +124,11 @@ def count_pairs(
     batch, queries = query.shape[:2]
 
     def up_to(tokens: int) -> int:  # in arithmetic that also serves symbolic sizes
-        last = tokens // ratio if most is None else torch.sym_min(tokens // ratio, most)
+        last = tokens // ratio if most is None else smaller(tokens // ratio, most)
         return ratio * last * (last - 1) // 2 + last * (tokens - last * ratio + 1)
 
     def of_document(queries: int, tokens: int) -> int:
-        return up_to(tokens) - up_to(torch.sym_max(tokens - queries, 0))
+        return up_to(tokens) - up_to(larger(tokens - queries, 0))
 
     if query_lengths is None and key_lengths is None:
         return batch * of_document(queries, queries if key_tokens is None else key_tokens)

@@ -18,6 +18,7 @@ from hmops.reference.dsa import sparse_loss as reference
 from hmops.reference.dsa.losses import backward_from
 from hmops.reference.dsa.slots import as_kernel
 from hmops.reference.precision import wide_dtype
+from hmops.reference.sizes import larger
 
 
 def dsa_kl_loss(
@@ -108,7 +109,7 @@ def dsa_kl_loss(
         from_indexer,
         layout.queries("token_weights", in_batch("token_weights", token_weights, 2)),
     )
-    return weighted_mean(kl, loss_coeff, torch.sym_max(layout.tokens, 1))
+    return weighted_mean(kl, loss_coeff, larger(layout.tokens, 1))
 
 
 def _batch_size(merge_weight: Tensor, *others: Tensor | None) -> int | None:

@@ -27,6 +27,7 @@ from hmops.integrations.transformers.static_cache import newest_last
 from hmops.integrations.transformers.values import to_device
 from hmops.ops.token_rows import count_up_to, row_numbers, rows_at, running_count
 from hmops.reference.precision import wide
+from hmops.reference.sizes import smaller
 
 
 def _rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -143,8 +144,8 @@ class CompressedAttention(SparseAttention):
     def _with_trailing_padding(self, output: Tensor, query: Tensor, recent: Tensor, documents: Documents) -> Tensor:
         """In the stock layer, padding after the last real token sees those that are still in its window."""
         padding, length, reach = documents.keys, recent.shape[1], self.config.sliding_window - 1
-        ahead = count_up_to(torch.sym_min(reach, padding.most_trailing), query.device)
-        back = count_up_to(torch.sym_min(reach, length), query.device)
+        ahead = count_up_to(smaller(reach, padding.most_trailing), query.device)
+        back = count_up_to(smaller(reach, length), query.device)
         stop = length - padding.trailing
         query_columns, key_columns = stop + ahead, stop - 1 - back
         numbers = documents.whole.numbers
@@ -193,7 +194,7 @@ class CompressedAttention(SparseAttention):
     def _window_slots(self, key_count: int, documents: Documents) -> Tensor:
         """[B, S, window]: which of the last `key_count` columns each query sees, or -1."""
         numbers, all_numbers = documents.numbers, documents.whole.numbers
-        width = torch.sym_min(self.config.sliding_window, key_count)
+        width = smaller(self.config.sliding_window, key_count)
         first = key_count - all_numbers.shape[1] + documents.first_column
         last = count_up_to(numbers.shape[1], numbers.device) + first
         columns = last.unsqueeze(-1) + (count_up_to(width, numbers.device) + 1 - width)
