@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from hmops.cli import info, main
+from tests.kernels.cann.calls import NAMED
 from tests.npu_sim.stack import HOSTS, simulated
 
 
@@ -15,8 +16,10 @@ def check(capsys, *flags):
 
 
 def test_every_backend_and_their_mixture(capsys):
+    """Variants, and calls with the vendor's 512 slots or more, would take Triton's interpreter many minutes."""
     with simulated("A2"):
-        status, measured, text = check(capsys, "--no-variants")  # each would run Triton's interpreter again
+        names = [name for name in NAMED if not re.search(r"-\d+-of-", name)]
+        status, measured, text = check(capsys, "--no-variants", "--compile", *names)
     assert (status, measured) == (0, {"cann", "triton", "reference", "auto"}), text
     assert "npu: 1 x Ascend910B2" in text
     assert '- mode="reduce-overhead": declined' in text  # the simulation has no Inductor
