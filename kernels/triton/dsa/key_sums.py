@@ -30,8 +30,9 @@ def add_in_order(rows: Tensor, *sums: tuple[Tensor, Tensor]) -> None:
     """Adds terms [batch, queries, slots, width] to their `rows` [batch, queries, slots] of the bank in each pair."""
     rows, bank_rows = rows.flatten(1), sums[0][1].shape[1]
     order = stable_order(rows)
-    every_row = torch.arange(bank_rows, dtype=rows.dtype, device=rows.device).expand(len(rows), -1).contiguous()
-    ends = torch.searchsorted(rows.gather(1, order), every_row, right=True)
+    # Counted in int32, since Ascend's AI Core cannot search. A sum of integers does not depend on its order.
+    ones = torch.ones_like(rows, dtype=torch.int32)
+    ends = ones.new_zeros(len(rows), bank_rows).scatter_add_(1, rows.long(), ones).cumsum(1, dtype=torch.int32).long()
     for terms, bank in sums:
         width = min(cover(bank.shape[2]), schedule_of(device.sum_terms, bank).width)
         launch(
