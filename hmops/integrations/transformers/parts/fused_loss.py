@@ -14,6 +14,7 @@ from torch.distributed.fsdp import FSDPModule
 from transformers import PreTrainedModel
 from transformers.loss.loss_utils import ForCausalLMLoss
 
+from hmops.integrations.transformers.model_parallel import has_parallel_forward
 from hmops.integrations.transformers.parts.base import Part, is_dispatched, stock_class
 from hmops.integrations.transformers.parts.decoders import in_requested_form
 from hmops.integrations.transformers.parts.heads import Head
@@ -122,7 +123,8 @@ def _fault(model: Any) -> str | None:
         return "its loss_function is not transformers' ForCausalLMLoss"
     if not (isinstance(head, Unembedding) or stock_class(head) is nn.Linear) or head.bias is not None:
         return f"lm_head is a {type(head).__module__}.{type(head).__name__}, expected a plain Linear with no bias"
-    if has_own_hooks(head) and not (isinstance(head, FSDPModule) or is_dispatched(head)):
+    is_only_fetched = (isinstance(head, FSDPModule) or is_dispatched(head)) and not has_parallel_forward(head)
+    if has_own_hooks(head) and not is_only_fetched:
         return "lm_head has hooks or a forward of its own, as under tensor parallelism, and those would need logits"
     return None
 
