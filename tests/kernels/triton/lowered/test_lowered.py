@@ -15,7 +15,7 @@ from tests.kernels.triton.compilation.record import deterministic
 from tests.kernels.triton.targets import TARGETS
 
 pytestmark = pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.id)
-_ONLY_FOR_CUDA = "fused_attention.", "fused_loss.", "selection."
+_ONLY_FOR_CUDA = "fused_attention.", "fused_loss.", "selection.select_entries"
 
 
 def test_the_catalogue_reaches_every_kernel(on):
