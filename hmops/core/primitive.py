@@ -60,7 +60,8 @@ class Primitive:
     backward: "Primitive | None" = None
     jvp: "Primitive | None" = None
     hvp: "Primitive | None" = None
-    kind: str = "forward"  # or which of those three it is
+    kind: str = "forward"  # or which of those three it is, or "fusion"
+    parts: tuple["Primitive", ...] = ()  # what a fusion's rule calls
     # A derivative's vectors are its cotangents and tangents: what each belongs to, and a call's Specs of them.
     vectors: dict[str, str] = field(default_factory=dict)
     vector_specs: Callable[[dict[str, Any]], Specs] | None = None
@@ -91,6 +92,11 @@ class Primitive:
         return self.kind in ("jvp", "hvp")
 
     @property
+    def is_rule(self) -> bool:
+        """Its reference hands the call on to other primitives, which stay on kernels."""
+        return self.is_tangent or self.kind == "fusion"
+
+    @property
     def is_registered(self) -> bool:
         return registry.get(self.qualname) is self
 
@@ -104,8 +110,8 @@ class Primitive:
         return RuntimeError(f"{self.qualname} has been defined again since this forward ran, so run it again")
 
     def _rule(self, function: Callable[..., Any]) -> Rule:
-        if self.is_tangent and function is self.reference:  # it hands the whole call on to other primitives
-            rule = Rule(self.name, function, [*self.names, "backend"])
+        if self.is_rule and function is self.reference:
+            rule = Rule(self.name, function, [*self.names, "wanted", "backend"])
             rule.takes_none = frozenset(self.vectors)
             return rule
         return Rule(self.name, function, [*(name for name in self.names if name not in self.unsaved), "wanted", "out"])

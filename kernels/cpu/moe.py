@@ -34,6 +34,16 @@ def swiglu_backward(d_y: Tensor, x: Tensor, limit: float | None, out: Any) -> No
     native.swiglu_backward(d_y, x, limit, *out)
 
 
+def spread(tokens: Tensor, sorted_indices: Tensor, out: Any) -> None:
+    native.moe_token_spread(tokens, sorted_indices, *out)
+
+
+def slot_gradients(
+    z: Tensor, u: Tensor | None, probs: Tensor, sorted_indices: Tensor, limit: float | None, out: Any
+) -> None:
+    native.moe_slot_gradients(z, u, probs, sorted_indices, limit, *out)
+
+
 KERNELS = {
     "moe_token_permute": Kernel(permute, takes_samples=True),
     "moe_token_permute_backward": Kernel(permute_backward, takes_samples=True),
@@ -41,4 +51,6 @@ KERNELS = {
     "moe_token_unpermute_backward": Kernel(unpermute_backward, takes_samples=True),
     "swiglu": Kernel(swiglu),
     "swiglu_backward": Kernel(swiglu_backward),
+    "moe_token_spread": Kernel(spread, takes_samples=True),
+    "moe_slot_gradients": Kernel(slot_gradients, takes_samples=True),
 }

@@ -65,6 +65,22 @@ def moe_token_unpermute_backward(
     _follow_list(device.scatter_rows, d_y, sorted_indices, probs, *out, *samples_of(d_y), *samples_of(permuted_tokens))
 
 
+def moe_token_spread(tokens: Tensor, sorted_indices: Tensor, out: Any) -> None:
+    rows, arrays = sorted_indices.flatten(1), (out.permuted, None, *samples_of(tokens), *samples_of(None))
+    _follow_list(device.scatter_rows, tokens, rows, None, *arrays)
+
+
+def moe_slot_gradients(
+    z: Tensor, u: Tensor | None, probs: Tensor, sorted_indices: Tensor, limit: float | None, out: Any
+) -> None:
+    chip, width = chip_for(z), z.shape[1] // 2
+    launch(
+        device.slot_gradients, (min(chip.vector_programs, len(z)),), *out, *rows_of(z), *rows_of(u),
+        sorted_indices.contiguous(), dense_wide(probs), *probs.shape, width, limit,
+        COLUMNS=min(cover(width, 16), chip.vector_elements(96)),
+    )  # fmt: skip
+
+
 KERNELS = {
     "swiglu": Kernel(swiglu),
     "swiglu_backward": Kernel(swiglu_backward),
@@ -72,4 +88,6 @@ KERNELS = {
     "moe_token_permute_backward": over_samples(moe_token_permute_backward, "sorted_indices", 1),
     "moe_token_unpermute": over_samples(moe_token_unpermute, "sorted_indices", 1),
     "moe_token_unpermute_backward": over_samples(moe_token_unpermute_backward, "sorted_indices", 1),
+    "moe_token_spread": over_samples(moe_token_spread, "tokens", 2),
+    "moe_slot_gradients": Kernel(moe_slot_gradients),
 }

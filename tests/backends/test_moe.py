@@ -58,3 +58,17 @@ def test_an_expert_with_no_token_has_zero_gradients(on):
     for gradient in d_weights:
         assert_zero(gradient[1::2])
         assert gradient[::2].all()
+
+
+@pytest.mark.parametrize("frozen", [(), (3, 4), (0, 2, 3), (0, 3)], ids=["none", "weights", "all-but-down", "z"])
+@pytest.mark.parametrize("limit", [None, 0.5])
+def test_an_expert_layer_gives_just_the_gradients_that_are_wanted(on, dtype, limit, frozen):
+    """Quarters multiply exactly, so no first product is rounded to the other side of the limit."""
+    draw = on.draw(dtype)
+    x, gate_up = (draw(*shape).mul(2).round() / 4 for shape in [(5, 4), (3, 4, 38)])
+    operands = [x, draw.integers(4, 5, 3) - 1, draw(5, 3, wide=True), gate_up, draw(3, 19, 4)]
+
+    def layer(*args):
+        return hmops.moe_experts(*(arg.detach() if i in frozen else arg for i, arg in enumerate(args)), limit=limit)
+
+    on.check(layer, *operands)

@@ -13,7 +13,7 @@ from hmops.core.torch_glue.torch_internals import hidden_from_dynamo
 
 AUTO = "auto"
 REFERENCE = "reference"
-RULE = "rule"  # in place of a backend's name: an explicit `jvp` or `hvp` rule, whose ops choose their own
+RULE = "rule"  # in place of a backend's name: a `jvp`, `hvp` or fusion rule, whose ops choose their own
 BUILT_IN = ("cpu", "triton", "cann")
 ORDER = {"cpu": ("cpu",), "cuda": ("triton",), "npu": ("cann", "triton")}
 

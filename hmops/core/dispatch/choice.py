@@ -85,8 +85,10 @@ def choose(
         names = [REFERENCE]  # its pair is all that it has, so there is no choice to force
     elif any(isinstance(spec, Spec) and 0 in spec.shape for spec in specs.values()):
         names = [REFERENCE]  # there is no work to launch, so no kernel has to cope with empty operands
+    elif any(len(part.kernels) > 1 for part in primitive.parts):
+        names = [REFERENCE]  # the fused kernel would pass over a user's
     elif forced != AUTO:
-        names = [forced, REFERENCE] if primitive.is_tangent else [forced]  # a rule's ops stay on the forced backend
+        names = [forced, REFERENCE] if primitive.is_rule else [forced]  # a rule's ops stay on the forced backend
     else:
         names = [*(name for name in primitive.kernels if name not in (REFERENCE, *built_in)), *built_in, REFERENCE]
 
@@ -105,9 +107,8 @@ def choose(
         if isinstance(answer, Kernel) and name in built_in and name not in primitive.kernels:
             answer = cheaper_later(answer, names[position + 1 : -1]) or answer
         if isinstance(answer, Kernel):
-            return Choice(
-                primitive.qualname, RULE if primitive.is_tangent and name == REFERENCE else name, declined
-            ), answer
+            backend = RULE if primitive.is_rule and name == REFERENCE else name
+            return Choice(primitive.qualname, backend, declined), answer
         declined[name] = answer
     return Choice(primitive.qualname, None, declined), None
 

@@ -20,7 +20,7 @@ def vmap_kernel(primitive: Primitive, op: OpOverload) -> Callable[..., Any]:
 
     def joins_rows(in_dims: tuple[Any, ...], args: tuple[Any, ...]) -> bool:
         mapped = {name for name, dim in zip(primitive.names, in_dims, strict=True) if isinstance(dim, int)}
-        wanted = args[-1] if primitive.vectors else [True] * len(primitive.outputs)
+        wanted = args[-1] if "wanted" in primitive.names else [True] * len(primitive.outputs)
         produced = {name for name, is_wanted in zip(primitive.outputs, wanted, strict=True) if is_wanted}
         return mapped <= primitive.row_inputs and produced <= primitive.row_outputs
 

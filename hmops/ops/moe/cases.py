@@ -25,22 +25,22 @@ def swiglu(name: str, width: int, limit: float | None, scale: float = 1.0) -> Re
     )
 
 
-def _experts_operands(draw: Draw, tokens: int) -> tuple[Tensor, ...]:
-    weights = draw(4, 6, 10, scale=0.4), draw(4, 5, 6, scale=0.4)
-    return draw(tokens, 6), draw(tokens, 2, wide=True), *weights, draw.integers(4, tokens, 2)
+def experts(name: str, width: int, inner: int, count: int, top_k: int, limit: float | None = None) -> Record:
+    def operands(draw: Draw, tokens: int) -> tuple[Tensor, ...]:
+        weights = draw(count, width, 2 * inner, scale=0.4), draw(count, inner, width, scale=0.4)
+        return draw(tokens, width), draw(tokens, top_k, wide=True), *weights, draw.integers(count, tokens, top_k)
+
+    def call(x: Tensor, probs: Tensor, gate_up: Tensor, down: Tensor, indices: Tensor) -> tuple[Tensor]:
+        return (hmops.moe_experts(x, indices, probs, gate_up, down, limit=limit),)
+
+    return Record(name, call, operands, 4, follows_autocast=True)
 
 
 ODD = (
     permute("moe_token_permute", 5, 3),
     unpermute("moe_token_unpermute", 5, 2),
     swiglu("swiglu", 10, 1.1),
-    Record(
-        "moe_experts",
-        lambda x, probs, gate_up, down, indices: (hmops.moe_experts(x, indices, probs, gate_up, down),),
-        _experts_operands,
-        4,
-        follows_autocast=True,
-    ),
+    experts("moe_experts", 6, 5, 4, 2),
 )
 VENDOR = swiglu("swiglu-no-limit", 256, None), swiglu("swiglu-limit-10", 256, 10.0, scale=8)
 MODEL = (
@@ -49,4 +49,5 @@ MODEL = (
     permute("moe_token_permute-top1", 4096, 1),
     unpermute("moe_token_unpermute-top1", 2048, 1),
     swiglu("swiglu-4096", 4096, 10.0),
+    experts("moe_experts-4096", 4096, 2048, 32, 6, 10.0),
 )

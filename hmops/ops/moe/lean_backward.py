@@ -21,9 +21,8 @@ from hmops.ops.autocast import as_autocast
 from hmops.ops.grouped_matmul import PackedWeight
 from hmops.ops.grouped_matmul.packed_primitives import packed_op, transposed_op
 from hmops.ops.grouped_matmul.primitives import matmul_op, matmul_vjp
+from hmops.ops.moe.fusions import slot_gradients_op, spread_op
 from hmops.ops.moe.primitives import permute_op, swiglu_op, unpermute_op
-from hmops.ops.token_rows import running_count
-from hmops.reference.precision import wide_dtype
 
 Packing = tuple[str, tuple[int, ...]] | None  # the codes' format and the block
 _SIZES = 1  # as a group_list_type
@@ -41,8 +40,7 @@ def lean_experts(
     """`sizes` counts each expert's slots."""
     backend = backends.forced.name
     z, order = _GateUp.apply(as_autocast(tokens), *_flat(gate_up_weight), expert_indices, sizes, backend)
-    w, _ = permute_op(routing_weights.flatten().unsqueeze(-1), order.flatten().unsqueeze(-1))
-    return _Down.apply(z, w, *_flat(down_weight), order, sizes, limit, backend)
+    return _Down.apply(z, routing_weights, *_flat(down_weight), order, sizes, limit, backend)
 
 
 def _flat(weight: Tensor | PackedWeight) -> tuple[Tensor, Tensor | None, Packing]:
@@ -75,10 +73,6 @@ class _Products:
     def weight_gradient(self, d_product: Tensor, rows: Tensor) -> Tensor | None:
         return matmul_vjp(self.bind, ["weight"], d_product, rows, self.weight, None, self.sizes, _SIZES)[1]
 
-    def by_expert(self, tokens: Tensor, order: Tensor) -> Tensor:
-        """The forward's permutation again. `order` [T, K] has each slot's row, so sorting by it gives just that."""
-        return self.bind(permute_op, tokens, order)[0]
-
 
 def _asked_for(ctx: Any, count: int) -> list[bool]:
     """Of the first inputs. A pipeline may ask for dx now and for dW later."""
@@ -86,6 +80,14 @@ def _asked_for(ctx: Any, count: int) -> list[bool]:
     if torch.compiler.is_compiling():
         return needed
     return [is_needed and will_backward_reach(ctx.next_functions[i][0]) for i, is_needed in enumerate(needed)]
+
+
+def _sum_slots(d_rows: Tensor, order: Tensor, backend: str) -> Tensor:
+    """The permutation's backward, which reads only the shape and dtype of its tokens."""
+    like_tokens = d_rows.new_empty(()).expand(len(order), d_rows.shape[1])
+    return torch.ops.hmops.moe_token_permute_backward(
+        d_rows, order.flatten(), like_tokens, order, [True], backend=backend
+    )
 
 
 class _GateUp(torch.autograd.Function):
@@ -114,15 +116,14 @@ class _GateUp(torch.autograd.Function):
         products, (wants_x, wants_weight) = _Products(weight, scales, packing, sizes, backend), _asked_for(ctx, 2)
         d_x = d_weight = None
         if wants_x:
-            ones = torch.ones_like(order, dtype=wide_dtype(d_z.dtype))
-            d_x = products.bind(unpermute_op, products.rows_gradient(d_z), order.flatten(), ones)
+            d_x = _sum_slots(products.rows_gradient(d_z), order, backend)
         if wants_weight:
-            d_weight = products.weight_gradient(d_z, products.by_expert(x, order))
+            d_weight = products.weight_gradient(d_z, spread_op(x, order, backend=backend))
         return d_x, d_weight, *[None] * 5
 
 
 class _Down(torch.autograd.Function):
-    """From z to the layer's output. `w` [T·K, 1] has the routing weight of each row of z."""
+    """From z to the layer's output."""
 
     @staticmethod
     def forward(
@@ -140,28 +141,16 @@ class _Down(torch.autograd.Function):
         ctx.options = packing, limit, backend
         ctx.save_for_backward(z, w, weight, scales, order, sizes)
         rows = _Products(weight, scales, packing, sizes, backend).forward(swiglu_op(z, limit))
-        slots = order.flatten()
-        return unpermute_op(rows, slots, unpermute_op(w, slots, None).view_as(order))
+        return unpermute_op(rows, order.flatten(), w)
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         (z, w, weight, scales, order, sizes), (packing, limit, backend) = ctx.saved_tensors, ctx.options
         products = _Products(weight, scales, packing, sizes, backend)
         wants_z, wants_w, wants_weight = _asked_for(ctx, 3)
-        d_rows = products.by_expert(d_out, order)
-        # Unpermuting with K = 1 and every row in its place scales the rows. Its backward then gives w·u and dw.
-        in_place = running_count(torch.ones_like(order).flatten()) - 1  # arange fails for a data-dependent count
-        # With an axis more, or a compiler would take it for the forward's call, and save that one's result.
-        a = products.bind(swiglu_op, z.unsqueeze(0), limit).squeeze(0)
-
-        d_z = d_w = d_weight = None
-        if wants_weight:
-            d_weight = products.weight_gradient(d_rows, products.bind(unpermute_op, a, in_place, w))
-        if wants_z or wants_w:
-            u, wanted = products.rows_gradient(d_rows), [wants_z, wants_w]
-            del d_rows
-            d_a, d_w = torch.ops.hmops.moe_token_unpermute_backward(u, a, in_place, w, wanted, backend=backend)
-            del u, a
-            if wants_z:
-                d_z = torch.ops.hmops.swiglu_backward(d_a, z, limit, [True], backend=backend)
-        return d_z, d_w, d_weight, *[None] * 6
+        d_rows = spread_op(d_out, order, backend=backend)
+        u = products.rows_gradient(d_rows) if wants_z or wants_w else None
+        wanted = [wants_z, wants_w, wants_weight]
+        d_z, d_w, weighted = slot_gradients_op(z, u, w, order, limit, wanted, backend=backend)
+        del u
+        return d_z, d_w, products.weight_gradient(d_rows, weighted) if wants_weight else None, *[None] * 6

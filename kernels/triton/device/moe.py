@@ -14,25 +14,39 @@ def _clamp(gate, up, limit):
     return tl.where(gate > limit, limit, gate), tl.where(up > limit, limit, tl.where(up < -limit, -limit, up))
 
 
+@triton.jit
+def _activation(gate, up, limit):
+    if limit is not None:
+        gate, up = _clamp(gate, up, limit)
+    s, _ = sigmoid(gate)
+    return gate * s * up
+
+
+@triton.jit
+def _activation_gradients(seed, raw_gate, raw_up, limit):
+    gate, up = raw_gate, raw_up
+    if limit is not None:
+        gate, up = _clamp(gate, up, limit)
+    s, slope = sigmoid(gate)
+    d_gate, d_up = seed * up * (s + gate * slope), seed * (gate * s)
+    if limit is not None:
+        d_gate, d_up = tl.where(raw_gate > limit, 0.0, d_gate), tl.where(tl.abs(raw_up) > limit, 0.0, d_up)
+    return d_gate, d_up
+
+
 @kernel
 def swiglu(out, d_y, d_y_stride, x, x_stride, tokens, width, limit, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
     """Writes y, or d_x if it is given d_y."""
     across = tl.cdiv(width, COLUMNS)
     for tile in range(tl.program_id(0), offset(tl.cdiv(tokens, ROWS), across), tl.num_programs(0)):
         row, column = offset(tile // across, ROWS), tile % across * COLUMNS
-        raw_gate = load_wide(x, x_stride, row, tokens, column, width, ROWS, COLUMNS)
-        raw_up = load_wide(x + width, x_stride, row, tokens, column, width, ROWS, COLUMNS)
-        gate, up = raw_gate, raw_up
-        if limit is not None:
-            gate, up = _clamp(gate, up, limit)
-        s, slope = sigmoid(gate)
+        gate = load_wide(x, x_stride, row, tokens, column, width, ROWS, COLUMNS)
+        up = load_wide(x + width, x_stride, row, tokens, column, width, ROWS, COLUMNS)
         if d_y is None:
-            store_tile(out, width, row, tokens, column, width, gate * s * up)
+            store_tile(out, width, row, tokens, column, width, _activation(gate, up, limit))
         else:
             seed = load_wide(d_y, d_y_stride, row, tokens, column, width, ROWS, COLUMNS)
-            d_gate, d_up = seed * up * (s + gate * slope), seed * (gate * s)
-            if limit is not None:
-                d_gate, d_up = tl.where(raw_gate > limit, 0.0, d_gate), tl.where(tl.abs(raw_up) > limit, 0.0, d_up)
+            d_gate, d_up = _activation_gradients(seed, gate, up, limit)
             store_tile(out, offset(2, width), row, tokens, column, width, d_gate)
             store_tile(out + width, offset(2, width), row, tokens, column, width, d_up)
 
@@ -104,3 +118,30 @@ def scatter_rows(
                 store_vector(out + (sample * slots + row) * width, column, width, part)
         if d_probs is not None:
             store_vector(d_probs, slot, samples * slots, total)
+
+
+@kernel
+def slot_gradients(
+    d_z, d_probs, weighted, z, z_stride, u, u_stride, sorted_indices, probs, tokens, top_k, width, limit,
+    COLUMNS: tl.constexpr,
+):  # fmt: skip
+    """In each slot's row, with its weight w and a = swiglu(z): swiglu′(z)·(w·u), ⟨u, a⟩ and w·a. Any may be None."""
+    slots = offset(tokens, top_k)
+    for slot in range(tl.program_id(0), slots, tl.num_programs(0)):
+        row, weight, total = _row_of(sorted_indices, slot, slots), tl.load(probs + slot), tl.zeros((1,), tl.float32)
+        for column in range(0, width, COLUMNS):
+            gate = load_vector(z + row * z_stride, column, width, COLUMNS)
+            up = load_vector(z + row * z_stride + width, column, width, COLUMNS)
+            a = _activation(gate, up, limit)
+            if weighted is not None:
+                store_vector(weighted + row * width, column, width, weight * a)
+            if u is not None:
+                seed = load_vector(u + row * u_stride, column, width, COLUMNS)
+                if d_probs is not None:
+                    total += tl.sum((seed * a)[None, :], 1)
+                if d_z is not None:
+                    d_gate, d_up = _activation_gradients(weight * seed, gate, up, limit)
+                    store_vector(d_z + 2 * row * width, column, width, d_gate)
+                    store_vector(d_z + (2 * row + 1) * width, column, width, d_up)
+        if d_probs is not None:
+            store_vector(d_probs, slot, slots, total)

@@ -1,23 +1,10 @@
 // Sorting tokens by expert, and back. Slot t·K + k is token t's k-th expert.
 #include "gemm/row_products.h"
+#include "moe/sorted_rows.h"
 #include "slots.h"
 
 namespace hmops {
 namespace {
-
-// Each slot's row. The backward primitives can be called with anything, and a repeated row leaves another unwritten.
-std::vector<Index> checked_rows(const char* op, const Tensor& sorted_indices) {
-  const std::vector<Index> rows = integers(sorted_indices);
-  const Index count = rows.size();
-  std::vector<char> is_taken(count);
-  for (const Index row : rows) {
-    if (row < 0 || row >= count || std::exchange(is_taken[row], true)) {
-      throw ValueError(std::string(op) + ": sorted_indices repeats or skips a row, expected a permutation of range(" +
-                       std::to_string(count) + ")");
-    }
-  }
-  return rows;
-}
 
 // target[row] = source[source_row(row)]
 template <class SourceRow>
@@ -56,6 +43,13 @@ void moe_token_permute(const DenseRows& tokens, const Tensor& indices, const Out
 }
 HMOPS_EXPORT_SAMPLED(moe_token_permute, 2);
 
+void moe_token_spread(const DenseRows& tokens, const Tensor& sorted_indices, const Output& permuted) {
+  const std::vector<Index> slots = slots_of_rows(checked_rows("moe_token_spread", sorted_indices));
+  gather_rows(
+      tokens, [&](Index row) { return slots[row] / sorted_indices.size[1]; }, permuted);
+}
+HMOPS_EXPORT_SAMPLED(moe_token_spread, 2);
+
 void moe_token_permute_backward(const DenseRows& d_permuted, const Tensor& sorted_indices, const Output& d_tokens) {
   if (d_tokens) sum_slots(d_permuted, checked_rows("moe_token_permute", sorted_indices), {}, d_tokens);
 }
@@ -75,9 +69,7 @@ void moe_token_unpermute_backward(const DenseRows& d_y, const DenseRows& permute
   const std::vector<Index> rows = checked_rows("moe_token_unpermute", sorted_indices);
   const Index top_k = probs.size[1], width = d_y.size[1];
   if (d_permuted) {
-    // In the order of the rows, so that each thread faults on its own pages.
-    std::vector<Index> slots(rows.size());
-    for (size_t slot = 0; slot < rows.size(); ++slot) slots[rows[slot]] = slot;
+    const std::vector<Index> slots = slots_of_rows(rows);
     if (!probs)
       return gather_rows(
           d_y, [&](Index row) { return slots[row]; }, d_permuted);
