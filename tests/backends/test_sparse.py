@@ -91,6 +91,26 @@ def test_a_nan_key_reaches_only_its_readers(on):
         assert tensor[0].flatten(1).isnan().any(1).tolist() == [True, False, False, False]
 
 
+@pytest.mark.parametrize("heads", [5, 32, 33])
+@repeats("the count that leaves part of a tile empty", lambda heads: heads > 5)
+def test_neighbours_see_only_their_own_keys(on, heads):
+    """Few heads share tiles of keys on CUDA. Here a tile's queries are of one document, of two, and of padding."""
+    draw, ends = on.draw(), ([14, 29], [140, 160])
+    on.check(attend, draw(1, 38, heads, 4), draw(1, 80, 1, 4), draw(1, 160, 1, 4), draw(heads), None, ends, 63)
+
+
+@pytest.mark.parametrize("value", [math.nan, math.inf])
+def test_a_neighbours_key_that_is_not_finite_spoils_no_result_or_gradient_of_a_query(on, value):
+    draw, ends = on.draw(), (None, None)
+    query, entries, window = draw(1, 8, 2, 3), draw(1, 4, 1, 3), draw(1, 8, 1, 3)
+    (expected, *_), (d_expected, *_) = on.vjp(attend, query, entries, window, None, None, ends)
+    window[0, 2, 0, 1] = entries[0, 3, 0, 0] = value
+    (output, *_), (d_query, *_) = on.vjp(attend, query, entries, window, None, None, ends)
+    spared = [0, 1, 4, 5, 6]
+    torch.testing.assert_close((output[:, spared], d_query[:, spared]), (expected[:, spared], d_expected[:, spared]))
+    assert not output[0, [2, 3, 7]].isfinite().flatten(1).all(1).any()
+
+
 def test_the_ropes_channels_are_zero_and_their_cotangent_is_unread(on):
     draw = on.draw()
     call = draw(1, 3, 2, 5), draw(1, 3, 1, 5), draw(1, 3, 2, 3), draw(1, 3, 1, 3), None, 0.5, None, None

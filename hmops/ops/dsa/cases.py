@@ -203,6 +203,8 @@ MODEL = (
     attention("dsa_sparse_attention-v3.2", V32),
     attention("dsa_sparse_attention-v4", V4_CSA),
     attention("dsa_sparse_attention-v4-heavy", V4_CSA._replace(ratio=128, slots=None)),
+    attention("dsa_sparse_attention-v4-heavy-16", V4_CSA._replace(heads=(16, 512), ratio=128, slots=None)),
+    attention("dsa_sparse_attention-v3.2-warmup-32", V32._replace(heads=(32, 512), slots=None)),
     sparse_loss("dsa_kl_loss-v3.2", V32),
     sparse_loss("dsa_kl_loss-v4-warmup", V4_CSA._replace(slots=None)),
     compress("dsa_compress-4x512", 4, 512, overlap=True),

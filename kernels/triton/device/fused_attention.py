@@ -19,25 +19,27 @@ from .fused import (
     store_rows,
     unchained,
 )
+from .neighbours import is_finished, mark_unfinished, query_tile, seen_by_heads
 from .numerics import INFINITY, dot
-from .slots import entry_slots, in_rows, load_visible, readers, wanted_entries
+from .slots import entry_slots, in_rows, readers, wanted_entries
 from .softmax import inverse_of, reported_maximum, shift_of, softmax_step, weighted
 from .tiles import kernel, offset
 
 
 @triton.jit
-def _step_count(indices, top_k, sees, SLOTS: tl.constexpr):
+def _step_count(window_kv, indices, top_k, sees, SLOTS: tl.constexpr):
     """Tiles of the window, and then of entries. A query with no key gets one that is empty."""
     _, seen, _, recent = sees
-    return tl.maximum(tl.cdiv(recent, SLOTS) + tl.cdiv(entry_slots(indices, top_k, seen), SLOTS), 1)
+    window_steps = 0 if window_kv is None else tl.cdiv(recent, SLOTS)
+    return tl.maximum(window_steps + tl.cdiv(entry_slots(indices, top_k, seen), SLOTS), 1)
 
 
 @triton.jit
 def _keys_of_step(step, compressed_kv, window_kv, indices, t, queries, top_k, sees, SLOTS: tl.constexpr):
-    """The array that they lie in, their rows, and which slots are filled."""
+    """The array that they lie in, their rows, which slots are filled, and whether they are the window's."""
     first_entry, seen, first_token, recent = sees
     if window_kv is None:
-        source = compressed_kv
+        source, in_window = compressed_kv, False
         rows, live = entry_rows_of(indices, t, queries, top_k, first_entry, seen, step * SLOTS, SLOTS)
     else:
         slot = (step - tl.cdiv(recent, SLOTS)) * SLOTS
@@ -47,19 +49,21 @@ def _keys_of_step(step, compressed_kv, window_kv, indices, t, queries, top_k, se
         wanted = tl.where(in_window, step * SLOTS + tl.arange(0, SLOTS), wanted)
         rows = tl.where(in_window, first_token, first_entry).to(tl.int64) + wanted
         live = (wanted >= 0) & (wanted < tl.where(in_window, recent, seen))
-    return source, rows, live
+    return source, rows, live, in_window
 
 
 @kernel
 def attend(
     output, softmax_max, softmax_sum, query, query_rope, compressed_kv, entry_ropes, window_kv, sinks, indices, visible,
-    queries, entry_rows, window_rows, top_k, scale,
-    N: tl.constexpr, D: tl.constexpr, ROPE: tl.constexpr,
+    unfinished, queries, entry_rows, window_rows, top_k, scale,
+    N: tl.constexpr, D: tl.constexpr, ROPE: tl.constexpr, QUERIES: tl.constexpr,
     HEADS: tl.constexpr, SLOTS: tl.constexpr, WIDTH: tl.constexpr, ROPE_WIDTH: tl.constexpr,
 ):  # fmt: skip
-    """A program serves a tile of one query's heads."""
-    t, own, h, real = head_tile(tl.program_id(0), queries, N, HEADS)
-    sees = load_visible(visible, t, queries)
+    """A program serves a tile of heads: one query's, or as neighbours.py describes."""
+    t, own, h, real, sees, is_served = query_tile(visible, queries, N, HEADS, QUERIES)
+    if unfinished is not None and QUERIES == 1:  # noqa: SIM102 (the first is decided as it compiles)
+        if is_finished(unfinished + own + h, real):
+            return
     q, q_rope = load_rows(query + own * D, h, real, D, D, WIDTH), None
     if compressed_kv is not None:
         compressed_kv = in_rows(compressed_kv, 0, entry_rows, D)
@@ -70,20 +74,25 @@ def attend(
         entry_ropes = in_rows(entry_ropes, 0, entry_rows, ROPE)
 
     top, total = tl.full((HEADS,), -INFINITY, tl.float32), tl.zeros((HEADS,), tl.float32)
-    sums, steps = tl.zeros((HEADS, WIDTH), tl.float32), _step_count(indices, top_k, sees, SLOTS)
+    sums, steps = tl.zeros((HEADS, WIDTH), tl.float32), _step_count(window_kv, indices, top_k, sees, SLOTS)
     tl.assume(steps > 0)
     for step in tl.range(0, steps, disable_licm=True):
-        source, rows, live = _keys_of_step(step, compressed_kv, window_kv, indices, t, queries, top_k, sees, SLOTS)
+        source, rows, live, in_window = _keys_of_step(
+            step, compressed_kv, window_kv, indices, t, queries, top_k, sees, SLOTS
+        )
         keys = load_rows(source, rows, live, D, D, WIDTH)
         key_ropes = load_rows(entry_ropes, rows, live, ROPE, ROPE, ROPE_WIDTH) if ROPE else None
         logits = logits_of(q, keys, q_rope, key_ropes, scale, step >= -top_k)
-        top, weights, decay = softmax_step(top, tl.where(live[None, :], logits, -INFINITY), 1)
+        seen = seen_by_heads(visible, t, queries, h, real, rows, live, in_window, N, QUERIES)
+        top, weights, decay = softmax_step(top, tl.where(seen, logits, -INFINITY), 1)
         total = total * decay + tl.sum(weights, 1)
         sums = dot(weights.to(keys.dtype), keys, sums * decay[:, None])
 
+    if QUERIES > 1:
+        mark_unfinished(unfinished + own + h, real, is_served, tl.sum(tl.abs(sums), 1))
     has_keys, decay = total != 0, 1.0
     if sinks is not None:
-        sink = tl.load(in_rows(sinks, 0, 1, N) + own % N + h, real, 0)
+        sink = tl.load(in_rows(sinks, 0, 1, N) + (own + h) % N, real, 0)
         top, sunk, decay = softmax_step(top, sink[:, None], 1)
         total = total * decay + tl.sum(sunk, 1)
     store_rows(output + own * (D + ROPE), h, real, sums * tl.where(has_keys, decay / total, 0.0)[:, None], D + ROPE, D)
@@ -103,13 +112,18 @@ def _weights(logits, top):
 def query_gradients(
     d_query, d_query_rope, sink_terms, means, d_output, output, softmax_max, softmax_sum,
     query, query_rope, compressed_kv, entry_ropes, window_kv, sinks, indices, visible,
-    queries, entry_rows, window_rows, top_k, scale,
-    N: tl.constexpr, D: tl.constexpr, ROPE: tl.constexpr,
+    unfinished, queries, entry_rows, window_rows, top_k, scale,
+    N: tl.constexpr, D: tl.constexpr, ROPE: tl.constexpr, QUERIES: tl.constexpr,
     HEADS: tl.constexpr, SLOTS: tl.constexpr, WIDTH: tl.constexpr, ROPE_WIDTH: tl.constexpr,
 ):  # fmt: skip
-    """A program serves a tile of one query's heads. It also leaves Σ p·dp in `means`, for the keys' gradient."""
-    t, own, h, real = head_tile(tl.program_id(0), queries, N, HEADS)
-    sees = load_visible(visible, t, queries)
+    """A program serves a tile of heads: one query's, or as neighbours.py describes.
+
+    It also leaves Σ p·dp in `means`, for the keys' gradient.
+    """
+    t, own, h, real, sees, is_served = query_tile(visible, queries, N, HEADS, QUERIES)
+    if unfinished is not None and QUERIES == 1:  # noqa: SIM102 (the first is decided as it compiles)
+        if is_finished(unfinished + own + h, real):
+            return
     d_output, output = d_output + own * (D + ROPE), output + own * (D + ROPE)
     mean, size = tl.zeros((HEADS,), tl.float32), tl.zeros((HEADS,), tl.float32)
     for column in range(0, D, 64):  # whole, the two tiles would not fit in registers
@@ -120,7 +134,7 @@ def query_gradients(
     top = shift_of(tl.load(softmax_max + own + h, real, 0))
     tl.store(means + own + h, mean, real)
     if sink_terms is not None:
-        sink = tl.load(in_rows(sinks, 0, 1, N) + own % N + h, real, 0)
+        sink = tl.load(in_rows(sinks, 0, 1, N) + (own + h) % N, real, 0)
         sunk = _weights(sink, top) * inverse_of(tl.load(softmax_sum + own + h, real, 0))
         tl.store(sink_terms + own + h, tl.where(size == 0, 0.0, -mean * sunk), real)  # padding's cotangent may be NaN
 
@@ -140,20 +154,25 @@ def query_gradients(
         top += tl.log(tl.maximum(tl.load(softmax_sum + own + h, real, 0), 1.0))
 
     d_q, d_q_rope = tl.zeros((HEADS, WIDTH), tl.float32), tl.zeros((HEADS, ROPE_WIDTH), tl.float32)
-    steps = _step_count(indices, top_k, sees, SLOTS)
+    steps = _step_count(window_kv, indices, top_k, sees, SLOTS)
     tl.assume(steps > 0)
     for step in tl.range(0, steps, disable_licm=True):
-        source, rows, live = _keys_of_step(step, compressed_kv, window_kv, indices, t, queries, top_k, sees, SLOTS)
+        source, rows, live, in_window = _keys_of_step(
+            step, compressed_kv, window_kv, indices, t, queries, top_k, sees, SLOTS
+        )
         keys, always = load_rows(source, rows, live, D, D, WIDTH), step >= -top_k
         key_ropes = load_rows(entry_ropes, rows, live, ROPE, ROPE, ROPE_WIDTH) if ROPE else None
         weights = _weights(logits_of(q, keys, q_rope, key_ropes, scale, always), top[:, None])
         d_logits = unchained(dot(cotangent, tl.trans(keys), None) - mean[:, None], weights, always)
-        d_logits = tl.where(live[None, :], d_logits, 0.0).to(keys.dtype)
+        seen = seen_by_heads(visible, t, queries, h, real, rows, live, in_window, N, QUERIES)
+        d_logits = tl.where(seen, d_logits, 0.0).to(keys.dtype)
         d_q = dot(d_logits, keys, d_q)
         if ROPE:
             d_q_rope = dot(d_logits, key_ropes, d_q_rope)
 
     own, h = afresh(own, top_k), afresh(h, top_k)
+    if QUERIES > 1:
+        mark_unfinished(unfinished + own + h, real, is_served, tl.sum(tl.abs(d_q), 1) + tl.sum(tl.abs(d_q_rope), 1))
     factor = scale if DIVIDES_FIRST else scale * inverse_of(tl.load(softmax_sum + own + h, real, 0))[:, None]
     if d_query is not None:
         store_rows(d_query + own * D, h, real, weighted(d_q, factor), D, D)

@@ -3,7 +3,7 @@
 
 Per-token arrays are contiguous [batch, queries, heads, stride]. Those of a band are [batch, band_rows, heads, slots],
 and hold values only for filled tiles of slots. A bank's rows are zero up to a whole number of tiles. Weights are in the
-keys' dtype, or else wide, and then enter a product exactly.
+keys' dtype, or else wide, and then enter a product exactly. `visible` begins at the band's first query.
 """
 
 import triton
@@ -48,7 +48,7 @@ def dots(
             in_rows(left, band + t, queries, heads * stride),
         )
         if window_kv is not None:
-            _, _, first_token, recent = load_visible(visible, band + t, queries)
+            _, _, first_token, recent = load_visible(visible, t, queries)
             run = in_rows(window_kv, first_token, window_rows, width)
             for j in range(0, recent, SLOTS):
                 total = tl.zeros((HEADS, SLOTS), tl.float32)
@@ -85,7 +85,7 @@ def weigh(
         t, head, column = task // tiles, task % tiles // columns * HEADS, task % columns * WIDTH
         own, total = in_rows(weights, t, band_rows, offset(heads, slots)), tl.zeros((HEADS, WIDTH), tl.float32)
         if window_kv is not None:
-            _, _, first_token, recent = load_visible(visible, band + t, queries)
+            _, _, first_token, recent = load_visible(visible, t, queries)
             run = in_rows(window_kv, first_token, window_rows, width)
             for j in range(0, recent, SLOTS):
                 keys = load_tile(run, width, j, recent, column, width, SLOTS, WIDTH)
@@ -158,23 +158,23 @@ def window_gradients(
     A reader's weights are read at the tile's place among its slots, and so up to SLOTS outside them.
     """
     spans, columns = in_rows(visible, 0, queries, 4) + 2, tl.cdiv(width, WIDTH)
-    d_window, last = in_batch(d_window, window_rows, width), spans + offset(band + band_rows - 1, 4)
-    low, high = tl.load(spans + offset(band, 4)), tl.load(last) + tl.load(last + 1)
+    d_window, last = in_batch(d_window, window_rows, width), spans + offset(band_rows - 1, 4)
+    low, high = tl.load(spans), tl.load(last) + tl.load(last + 1)
     for task in range(tl.program_id(0), tl.cdiv(high - low, SLOTS) * columns, tl.num_programs(0)):
         row, column = low + task // columns * SLOTS, task % columns * WIDTH
-        first, stop = readers(spans, band, band + band_rows, row, row + SLOTS, halvings)
+        first, stop = readers(spans, 0, band_rows, row, row + SLOTS, halvings)
         total = tl.zeros((SLOTS, WIDTH), tl.float32)
         for t in range(first, stop):
             _, _, first_token, recent = load_visible(visible, t, queries)
             j = row - first_token
-            at = in_rows(j, t - band, band_rows, offset(heads, slots))
+            at = in_rows(j, t, band_rows, offset(heads, slots))
             slot = positions(SLOTS) + j.to(tl.float32)
             live = (slot >= 0) & (slot < recent.to(tl.float32))
             for head in range(0, tl.minimum(recent, 1) * heads, HEADS):
                 # A head that holds NaN is read as zeros, or it would spoil keys that it does not see. Its weights,
                 # which are NaN too, still reach the others.
-                sound = tl.abs(load_vector(in_rows(means, t - band, band_rows, heads), head, heads, HEADS)) < INFINITY
-                own = in_rows(0, t, queries, heads * width)
+                sound = tl.abs(load_vector(in_rows(means, t, band_rows, heads), head, heads, HEADS)) < INFINITY
+                own = in_rows(0, band + t, queries, heads * width)
                 total = _add_window_outer(
                     total, d_dots + at, slots, live, sound, query + own, width, head, heads, column, width
                 )

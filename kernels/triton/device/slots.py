@@ -96,11 +96,11 @@ def list_slots(
 
     `rows` [batch, band_rows, slots] is 0 for an empty slot. So no gather needs a mask, which Ascend would drop, and no
     NaN can get in. The first `window_slots` are the window's, and the others name rows of the bank. `counts` tells
-    where each query's filled slots end, in whole tiles.
+    where each query's filled slots end, in whole tiles. `visible` begins at the band's first query.
     """
     i = tl.arange(0, SLOTS)
     for t in range(tl.program_id(0), band_rows, tl.num_programs(0)):
-        first_entry, seen, _, recent = load_visible(visible, band + t, queries)
+        first_entry, seen, _, recent = load_visible(visible, t, queries)
         own = in_rows(rows, t, band_rows, slots)
         for j in range(0, window_slots, SLOTS):
             tl.store(own + j + i, _rows_below(j + i, recent, 1))

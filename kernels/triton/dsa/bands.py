@@ -50,7 +50,7 @@ class Band:
         known = {
             "rows": self.rows,
             "counts": self.counts,
-            "visible": self.slots.visible if self.slots.window_slots else None,
+            "visible": self.slots.visible_to(self.queries) if self.slots.window_slots else None,
             "queries": self.query.shape[1],
             "band": self.queries.start,
             "band_rows": len(self.queries),

@@ -12,7 +12,7 @@ from hmops.kernels.triton.device import fused_attention as device
 from hmops.kernels.triton.dsa.fused import declines_heads, head_tiles, rope_tiles
 from hmops.kernels.triton.dsa.key_sums import USUAL_WIDTH, add_in_order, copy_rows, must_add_in_order, runs_of_terms
 from hmops.kernels.triton.dsa.slots import Slots, band_ranges, slots_of
-from hmops.kernels.triton.launch import chip_for, launch
+from hmops.kernels.triton.launch import chip_for, launch, schedule_of
 from hmops.kernels.triton.operands import dense, dense_wide
 
 
@@ -34,13 +34,24 @@ class _Operands(NamedTuple):
 def _over_queries(
     kernel: Any, arrays: Sequence[Tensor | None], operands: _Operands, slots: Slots, scale: float
 ) -> None:
+    """Few heads share contiguous keys with their neighbours', which takes two launches: see device/neighbours.py."""
     batch, queries, heads, _ = operands.query.shape
     tiles = head_tiles(kernel, operands.query) | rope_tiles(operands.query_rope)
     entry_rows, window_rows = (0 if keys is None else keys.shape[1] for keys in (operands.entries, operands.window_kv))
-    launch(
-        kernel, (queries * tile_count(heads, tiles["HEADS"]), batch), *arrays, *operands, slots.indices, slots.visible,
-        queries, entry_rows, window_rows, slots.top_k, scale, **tiles,
-    )  # fmt: skip
+
+    def run(programs: int, neighbours: int, unfinished: Tensor | None) -> None:
+        launch(
+            kernel, (programs, batch), *arrays, *operands, slots.indices, slots.visible, unfinished,
+            queries, entry_rows, window_rows, slots.top_k, scale, QUERIES=neighbours, **tiles,
+        )  # fmt: skip
+
+    most_heads = schedule_of(kernel, operands.query).heads
+    if slots.indices is not None or queries == 1 or most_heads < 2 * heads:
+        return run(queries * tile_count(heads, tiles["HEADS"]), 1, None)
+    tiles["HEADS"], neighbours = most_heads, most_heads // heads
+    unfinished = operands.query.new_empty((batch, queries, heads), dtype=torch.int8)
+    run(tile_count(queries, neighbours), neighbours, unfinished)
+    run(queries, 1, unfinished)
 
 
 def dsa_sparse_attention(
@@ -91,6 +102,8 @@ class _KeyGradients:
 
     def of_contiguous(self, gradients: Sequence[Tensor | None], spans: Tensor) -> None:
         """With no atomics. Where the tiles are too few to give every core work, their readers are cut into pieces."""
+        if self.ropes is not None:  # their sums and the readers' masks do not fit in registers beside more heads
+            self.tiles["HEADS"] = 16
         tiles = tile_count(self.keys.shape[1], self.tiles["SLOTS"])
         pieces = min(chip_for(self.keys).parts_to_fill(len(self.keys) * tiles), self.query.shape[1])
         sums = self._arrays(pieces, self.keys.shape[1], 1)

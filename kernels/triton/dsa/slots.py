@@ -35,6 +35,9 @@ class Slots(NamedTuple):
     def top_k(self) -> int:
         return 0 if self.indices is None else self.indices.shape[3]
 
+    def visible_to(self, queries: range) -> Tensor:
+        return self.visible[:, queries.start : queries.stop]
+
     def listed(self, queries: range) -> Listing:
         (batch, all_queries, _), slots = self.visible.shape, self.window_slots + self.entry_slots
         rows, counts = (
@@ -43,7 +46,7 @@ class Slots(NamedTuple):
         )
         grid = batch_grid(self.visible, len(queries))
         launch(
-            device.list_slots, grid, rows, counts, self.visible, self.indices,
+            device.list_slots, grid, rows, counts, self.visible_to(queries), self.indices,
             all_queries, queries.start, len(queries), slots, self.window_slots, self.top_k, SLOTS=SLOTS,
         )  # fmt: skip
         return Listing(queries, rows, counts)
