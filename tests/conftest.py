@@ -34,6 +34,14 @@ def pytest_configure():
         os.environ["OMP_NUM_THREADS"] = "1"
 
 
+def pytest_collection_modifyitems(config, items):
+    if not EXHAUSTIVE:
+        from tests.repeats import is_a_repeat  # it imports hmops, which must find the environment set
+
+        config.hook.pytest_deselected(items=list(filter(is_a_repeat, items)))
+        items[:] = [item for item in items if not is_a_repeat(item)]
+
+
 def pytest_collection_finish():
     gc.freeze()  # or each full collection walks all of torch, transformers and the tests
     gc.set_threshold(50_000)

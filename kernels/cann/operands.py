@@ -15,3 +15,8 @@ def float32(tensor: Tensor) -> Tensor:
 def packed(tensor: Tensor) -> Tensor:
     """[B, S, ...] in the layout TND, with its batch rows end to end."""
     return dense(tensor).flatten(0, 1)
+
+
+def per_row(mask: Tensor, tensor: Tensor) -> Tensor:
+    """A mask of `tensor`'s rows, shaped to broadcast against it."""
+    return mask.view(-1, *[1] * (tensor.ndim - 1))

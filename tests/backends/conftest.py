@@ -10,8 +10,6 @@ import pytest
 from hmops.core.dispatch.execution import forget_plans
 from tests.backends.harness import Harness, RightlyDeclined
 from tests.backends.target import Target
-from tests.conftest import EXHAUSTIVE
-from tests.repeats import is_a_repeat
 
 
 def _targets():
@@ -44,8 +42,6 @@ def pytest_collection_modifyitems(config, items):
     def is_wanted(item):
         values = item.callspec.params.values() if hasattr(item, "callspec") else ()
         targets = [value for value in values if isinstance(value, Target)]
-        if not EXHAUSTIVE and is_a_repeat(item):
-            return False
         return all(not target.skip and re.search(target.only, item.nodeid) for target in targets)
 
     config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])

@@ -15,6 +15,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from hmops.kernels.cann.operands import per_row
+from hmops.kernels.counting import count_at_most
 from hmops.kernels.transfer import upload
 from hmops.reference.dsa.documents import MOST_KEY_TOKENS
 from hmops.reference.grouped_matmul import group_ends
@@ -33,8 +35,10 @@ class Keys(NamedTuple):
     @classmethod
     def compacted(cls, starts: Tensor, counts: Tensor, rows: int) -> "Keys":
         """The first document, which is empty, gets as many keys as the others leave over."""
+        if not rows:  # the call has no keys of this kind, so every count is zero
+            return cls(F.pad(counts, (1, 0)))
         bounds = _bounds_of(torch.cat([rows - counts.sum(0, keepdim=True, dtype=torch.int32), counts[1:]]))
-        shifts = (starts - bounds[:-1])[document_of_each_query(bounds[1:], rows)]
+        shifts = (starts - bounds[:-1])[count_at_most(bounds[1:], rows)]
         return cls(bounds, (torch.arange(rows, dtype=torch.int32, device=starts.device) + shifts).long())
 
     def arranged(self, keys: Tensor) -> Tensor:
@@ -48,7 +52,7 @@ class Keys(NamedTuple):
         places = torch.arange(rows, dtype=torch.int32, device=gradient.device)
         ours = self.source.where(places >= self.bounds[1], rows)
         places = places.new_full((rows + 1,), -1).scatter(0, ours, places)[:rows]
-        return gradient.index_select(0, places.clamp(min=0)).masked_fill_(_per_row(places < 0, gradient), 0)
+        return gradient.index_select(0, places.clamp(min=0)).masked_fill_(per_row(places < 0, gradient), 0)
 
 
 class Launch(NamedTuple):
@@ -70,13 +74,6 @@ class Results(NamedTuple):
 
     per_query: Sequence[Tensor]
     summed: Sequence[Tensor] = ()
-
-
-def document_of_each_query(ends: Tensor, queries: int) -> Tensor:
-    """It is the count of ends up to the query, so a query after the last end falls in one more."""
-    ones = torch.ones_like(ends, dtype=torch.int32)
-    marks = ones.new_zeros(*ends.shape[:-1], queries + 1).scatter_add(-1, ends.long(), ones)
-    return marks[..., :-1].cumsum(-1, dtype=torch.int32).long()
 
 
 @dataclass(frozen=True)
@@ -118,7 +115,7 @@ class Documents:
         self._uses_every_key = query_lengths is None and max(entry_rows * ratio, window_rows) <= queries
         table = self._table = _table_of(query, entry_rows, window_rows, query_lengths, key_lengths, ratio)
 
-        document = self._document = document_of_each_query(table.query_end, self.queries)
+        document = self._document = count_at_most(table.query_end, self.queries)
         positions = torch.arange(1, self.queries + 1, dtype=torch.int32, device=query.device)
         later_queries = table.query_end[document] - positions
         self.visible = (table.entry_tokens[document] - later_queries).clamp(min=0) // ratio
@@ -132,7 +129,7 @@ class Documents:
         if self.queries <= most_queries and len(self._table.query_end) + _PADDING_DOCUMENTS <= most_documents:
             results = call(self._launch(slice(0, self.queries), None))
             for tensor in () if self._all_have_keys else results.per_query:
-                tensor.masked_fill_(~_per_row(self.has_keys, tensor), 0)
+                tensor.masked_fill_(~per_row(self.has_keys, tensor), 0)
             return results
         wholes: list[Tensor] = []
         sums: list[Tensor] = []
@@ -143,7 +140,7 @@ class Documents:
             document = self._document[launch.queries]
             is_served = self.has_keys[launch.queries] & (document >= first) & (document <= last)
             for whole, part in zip(wholes, per_query, strict=True):
-                whole[launch.queries] = part.where(_per_row(is_served, part), whole[launch.queries])
+                whole[launch.queries] = part.where(per_row(is_served, part), whole[launch.queries])
             for total, term in zip(sums, summed, strict=True):
                 total.add_(term)
         return Results(wholes, sums)
@@ -242,7 +239,3 @@ def _table_of(
         window_start=(window_bounds[:, :-1] + row * window_rows).flatten(),
         window_tokens=window_bounds.diff().flatten(),
     )
-
-
-def _per_row(mask: Tensor, tensor: Tensor) -> Tensor:
-    return mask.view(-1, *[1] * (tensor.ndim - 1))

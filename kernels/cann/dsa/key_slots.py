@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hmops.kernels.cann.dsa.documents import document_of_each_query
+from hmops.kernels.counting import count_at_most
 from hmops.kernels.transfer import upload
 from hmops.reference.dsa.documents import MOST_KEY_TOKENS
 from hmops.reference.grouped_matmul import group_ends
@@ -36,7 +36,7 @@ def bank_slots(
     query_ends = _ends(query_lengths, query, queries)
     key_bounds = F.pad(_ends(key_lengths, query, window_rows if window else MOST_KEY_TOKENS), (1, 0))
     tokens = key_bounds.diff().clamp(max=2 * MOST_EXACT).int()
-    documents = document_of_each_query(query_ends, queries)
+    documents = count_at_most(query_ends, queries)
 
     def of_each_query(table: Tensor) -> Tensor:
         return table.gather(1, documents)[..., None, None]

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hmops.kernels.cann.operands import dense
+from hmops.kernels.cann.operands import dense, per_row
 from hmops.kernels.interface import Spec
 
 
@@ -21,7 +21,7 @@ class Slots(NamedTuple):
     is_broken: Tensor
 
     def nan_where_broken(self, per_query: Tensor) -> Tensor:
-        return per_query.masked_fill(self.is_broken.view(-1, *[1] * (per_query.ndim - 1)), torch.nan)
+        return per_query.masked_fill(per_row(self.is_broken, per_query), torch.nan)
 
 
 def first_entries(visible: Tensor, count: int) -> Tensor:

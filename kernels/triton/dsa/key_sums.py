@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from hmops.kernels.counting import count_at_most
 from hmops.kernels.triton.chips import cover, tile_count
 from hmops.kernels.triton.device import key_sums as device
 from hmops.kernels.triton.dsa.arguments import batch_grid
@@ -29,10 +30,7 @@ def runs_of_terms(band: range, width: int) -> Iterator[range]:
 def add_in_order(rows: Tensor, *sums: tuple[Tensor, Tensor]) -> None:
     """Adds terms [batch, queries, slots, width] to their `rows` [batch, queries, slots] of the bank in each pair."""
     rows, bank_rows = rows.flatten(1), sums[0][1].shape[1]
-    order = stable_order(rows)
-    # Counted in int32, since Ascend's AI Core cannot search. A sum of integers does not depend on its order.
-    ones = torch.ones_like(rows, dtype=torch.int32)
-    ends = ones.new_zeros(len(rows), bank_rows).scatter_add_(1, rows.long(), ones).cumsum(1, dtype=torch.int32).long()
+    order, ends = stable_order(rows), count_at_most(rows, bank_rows)
     for terms, bank in sums:
         width = min(cover(bank.shape[2]), schedule_of(device.sum_terms, bank).width)
         launch(
