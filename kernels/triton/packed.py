@@ -16,10 +16,12 @@ _SHORTEST_BLOCK = 32  # along K. Ascend would pad shorter ones.
 _DEPTH = 64  # two of those, for it pads a single column of scales too
 
 
-def _tiles(chip: Chip, dtype: torch.dtype, longest_step: int, has_bias: bool) -> dict[str, int]:
+def _tiles(chip: Chip, dtype: torch.dtype, longest_step: int, block_rows: int, has_bias: bool) -> dict[str, int]:
     """Half the columns of a plain product, to leave room for decoding. Fewer rows would mean decoding more often."""
     area = chip.wide_area if dtype == torch.float32 else chip.accumulator_bytes // 4
     rows, columns = area // square_side(area), square_side(area) // 2
+    if 1 < block_rows < columns:  # each scale is then spread over a few rows, which takes registers
+        columns //= 2
     if has_bias:  # the result then passes through the vector memory too
         rows = min(rows, chip.vector_elements(48) // columns)
     return {"ROWS": rows, "COLUMNS": columns, "DEPTH": fit(longest_step, min(_DEPTH, chip.depth(dtype)))}
@@ -50,7 +52,7 @@ def _multiply(
     sums_over_k: bool,
 ) -> None:
     chip, (samples, tokens, columns), groups, depth = chip_for(y), y.shape, codes.shape[1], x.shape[2]
-    tiles = _tiles(chip, x.dtype, _DEPTH if sums_over_k else depth, bias is not None)
+    tiles = _tiles(chip, x.dtype, _DEPTH if sums_over_k else depth, block[0], bias is not None)
     row_tiles = tile_count(tokens, tiles["ROWS"]) + groups - 1  # each group may end inside a tile
     bias = None if bias is None else dense_wide(distinct(bias))
     launch(

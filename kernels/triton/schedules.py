@@ -43,6 +43,8 @@ _ANY_GPU: Schedules = {
     "selection.select_entries": Schedule(slots=2048),
 }
 _SM_80: Schedules = {
+    "dsa.query_gradients": Schedule(stages=1),
+    "gathered.window_gradients": Schedule(heads=32, width=32, stages=1),
     "fused_attention.attend": Schedule(heads=32, slots=32),
     "fused_attention.query_gradients": Schedule(heads=32, slots=16),
     "fused_attention.key_gradients": Schedule(heads=16, slots=32),

@@ -92,8 +92,8 @@ class Band:
         heads, most = result.shape[2], schedule_of(gathered.weigh, result)
         if weights.dtype == torch.float32:
             keys = window_kv if bank is None else bank
-            most = most._replace(slots=_exact_depth(keys, SLOTS), width=_WIDEST_EXACT)
-            most = most if _is_split(keys) and chip_for(result).adds_beside_products else most._replace(heads=32)
+            rows = max(32, chip_for(result).least_rows) if _is_split(keys) else 32
+            most = most._replace(heads=rows, slots=_exact_depth(keys, SLOTS), width=_WIDEST_EXACT)
         head_tile, width_tile = fit(heads, most.heads), fit(width, most.width)
         self.launch(
             gathered.weigh, tile_count(heads, head_tile) * tile_count(width, width_tile), result, weights, bank,
