@@ -81,3 +81,22 @@ def swiglu_hvp(t_x: Tensor, d_y: Tensor, x: Tensor, limit: float | None) -> Tens
     slope = wide(d_y) * rising * (1 + gate * falling)
     bend = wide(d_y) * rising * falling * (2 + gate * (falling - rising))
     return torch.cat(_unless_clamped(slope * t_up + bend * up * t_gate, slope * t_gate, x, limit), -1)
+
+
+def moe_token_spread(tokens: Tensor, sorted_indices: Tensor) -> Tensor:
+    """`moe_token_permute` again, from its result as [T, K]."""
+    slot_of_row = stage("Invert", sorted_indices.flatten(-2).argsort(dim=-1))
+    return stage("Gather", _take(tokens, slot_of_row // sorted_indices.shape[-1]))
+
+
+def moe_slot_gradients(
+    z: Tensor, u: Tensor | None, probs: Tensor, sorted_indices: Tensor, limit: float | None
+) -> tuple[Tensor | None, Tensor | None, Tensor]:
+    """swiglu′(z)·(w·u), ⟨u, a⟩ and w·a, where a = swiglu(z) and w is each row's entry of `probs`."""
+    rows, a = sorted_indices.flatten(-2), swiglu(z, limit)
+    w = stage("Gather", _take(probs.to(a.dtype).flatten(-2).unsqueeze(-1), rows.argsort(dim=-1)))
+    weighted = stage("Weigh", w * a)
+    if u is None:
+        return None, None, weighted
+    d_probs = stage("ProbsGrad", _take((wide(u) * a).sum(-1, keepdim=True), rows).reshape(probs.shape))
+    return swiglu_vjp(stage("SlotsGrad", w * wide(u)), z, limit), d_probs, weighted

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from hmops.core.autodiff.autograd_kernel import Options
-from hmops.core.autodiff.reference import FromReference, run_reference
-from hmops.core.dispatch.backends import REFERENCE
+from hmops.core.autodiff.reference import FromReference
+from hmops.core.dispatch.backends import RULE
 from hmops.core.facts import Facts, parse_axes
 from hmops.core.primitive import Primitive, Specs, registry, unwrap
 from hmops.core.signature import Parameter, Rule, as_tuple, parameters_of
@@ -17,6 +17,7 @@ from hmops.kernels.interface import Kernel
 
 def define_fusion(
     name: str,
+    reference: Callable[..., Any],
     rule: Callable[..., Any],
     shapes: Callable[..., Any],
     *,
@@ -25,16 +26,17 @@ def define_fusion(
     differentiable: Sequence[str],
     axes: Mapping[str, str],
     tokens: str,
+    stages: str,
 ) -> Callable[..., Any]:
     """A private primitive, called as `fusion(*args, backend=...)`. `rule` calls its `parts` by `bind(op, *args)`.
 
     The rule runs where the backend has no kernel for the fusion, where a user has given one of the parts a kernel, and
-    to differentiate the fusion. It sees vmap's axes in front of every tensor. If it asks for `wanted`, a call ends in
-    a flag for each output. The other arguments are as in `define_op`.
+    where autograd records. If it asks for `wanted`, a call ends in a flag for each output. The other arguments are as
+    in `define_op`, and `reference` broadcasts.
     """
-    parameters = parameters_of(name, rule, skip=("bind", "wanted"))
-    body = Rule(name, rule, [*(parameter.name for parameter in parameters), "bind", "wanted"])
-    if "wanted" in body.names:
+    parameters = parameters_of(name, reference)
+    by_parts = Rule(name, rule, [*(parameter.name for parameter in parameters), "bind", "wanted"])
+    if "wanted" in by_parts.names:
         parameters += (Parameter("wanted", "bool[]"),)
     shape_rule = Rule(name, shapes, [parameter.name for parameter in parameters])
 
@@ -43,8 +45,8 @@ def define_fusion(
             raise ValueError(f"wanted has {len(wanted)} entries, expected {len(outputs)}")
         return tuple(spec if flag else None for spec, flag in zip(as_tuple(shape_rule(specs)), wanted, strict=True))
 
-    def reference(wanted: Any, backend: str, batch_dims: int = 0, **call: Any) -> tuple[Any, ...]:
-        return as_tuple(body.by_keyword(call | {"bind": Options(backend, batch_dims).bind, "wanted": wanted}))
+    def run_parts(wanted: Any, backend: str, **call: Any) -> tuple[Any, ...]:
+        return as_tuple(by_parts(call | {"bind": Options(backend, 0).bind, "wanted": wanted}))
 
     primitive = Primitive(
         name,
@@ -55,18 +57,20 @@ def define_fusion(
         anchor=next(parameter.name for parameter in parameters if parameter.type == "Tensor"),
         facts=Facts(name, parse_axes(name, axes, tokens=tokens), tuple(tokens.split())),
         differentiable=tuple(differentiable),
+        stages=stages,
         kind="fusion",
         parts=tuple(registry[part] for part in parts),
     )
-    primitive.kernels[REFERENCE] = Kernel(reference, rounds_inside=True), None  # each part rounds its results
+    primitive.kernels[RULE] = Kernel(run_parts, rounds_inside=True), None  # each part rounds its results
     entry = Entry(name)
     entry.register_derivative(primitive, FromReference(primitive, differentiable, outputs, broadcasts=True))
     entry.publish()
     op = primitive.op
 
     def call(*args: Any, backend: str) -> Any:
-        if torch.is_grad_enabled():  # autograd records the parts, and so need not run them again
-            return unwrap(run_reference(primitive, args, 0, True, {}, backend))
-        return op(*args, backend=backend)
+        if not torch.is_grad_enabled():
+            return op(*args, backend=backend)
+        wanted = primitive.Outputs(*primitive.infer(primitive.specs(args, 0)))
+        return unwrap(run_parts(**dict(zip(primitive.names, args, strict=True), wanted=wanted, backend=backend)))
 
     return call

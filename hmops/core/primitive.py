@@ -92,11 +92,6 @@ class Primitive:
         return self.kind in ("jvp", "hvp")
 
     @property
-    def is_rule(self) -> bool:
-        """Its reference hands the call on to other primitives, which stay on kernels."""
-        return self.is_tangent or self.kind == "fusion"
-
-    @property
     def is_registered(self) -> bool:
         return registry.get(self.qualname) is self
 
@@ -110,11 +105,12 @@ class Primitive:
         return RuntimeError(f"{self.qualname} has been defined again since this forward ran, so run it again")
 
     def _rule(self, function: Callable[..., Any]) -> Rule:
-        if self.is_rule and function is self.reference:
-            rule = Rule(self.name, function, [*self.names, "wanted", "backend"])
+        if self.is_tangent and function is self.reference:  # it hands the whole call on to other primitives
+            rule = Rule(self.name, function, [*self.names, "backend"])
             rule.takes_none = frozenset(self.vectors)
             return rule
-        return Rule(self.name, function, [*(name for name in self.names if name not in self.unsaved), "wanted", "out"])
+        offered = [*(name for name in self.names if name not in self.unsaved), "wanted", "out"]
+        return Rule(self.name, function, [*offered, "backend"] if self.parts else offered)
 
     def with_defaults(self, args: Sequence[Any]) -> tuple[Any, ...]:
         """Every argument. In calling Python, the dispatcher leaves out the last ones that equal their defaults."""

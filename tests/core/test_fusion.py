@@ -2,9 +2,11 @@
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
 import hmops
+from hmops import diagnostics
 from hmops.core.dispatch.execution import forget_plans
 from hmops.core.dispatch.observers import observe
 from hmops.core.primitive import registry
@@ -64,3 +66,28 @@ def test_second_derivatives_work_under_saved_tensor_hooks(monkeypatch):
     found = penalty_gradients()
     monkeypatch.setattr(hmops.ops.moe.experts, "lean_experts", _composed)
     assert_close(found, penalty_gradients(), rtol=1e-4, atol=1e-4)
+
+
+def test_a_kernel_for_another_device_leaves_the_fusion_alone(monkeypatch, request):
+    kernels = registry["hmops::swiglu"].kernels
+    monkeypatch.setitem(kernels, "mine", (kernels["reference"][0], "npu"))
+    forget_plans()
+    request.addfinalizer(forget_plans)
+    assert ("moe_slot_gradients", "cpu") in backward()[1]
+
+
+def test_a_traced_backward_serves_any_count_of_tokens():
+    def gradient(x, *others):
+        return torch.autograd.grad(LAYER.call(x.requires_grad_(), *others)[0].sin().sum(), x)
+
+    traced = make_fx(gradient, tracing_mode="symbolic")(*LAYER.args(tokens=7))
+    assert_close(traced(*LAYER.args(tokens=11)), gradient(*LAYER.args(tokens=11)))
+
+
+def test_an_overflow_is_traced_to_its_stage(tmp_path):
+    probs = torch.ones(1, 1, requires_grad=True)
+    y = hmops.moe_experts(torch.ones(1, 1), torch.tensor([[0]]), probs, torch.full((1, 1, 2), 9.0), torch.ones(1, 1, 1))
+    with diagnostics.capture(tmp_path):
+        y.backward(torch.full_like(y, 1e37))
+    finding = diagnostics.first_nonfinite(tmp_path)
+    assert (finding.call.op, finding.cause, finding.stage) == ("hmops::moe_slot_gradients", "op", "ProbsGrad")

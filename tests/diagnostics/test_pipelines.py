@@ -9,7 +9,7 @@ from hmops.testing._catalogue import RECORDS
 from tests.diagnostics.helpers import captured, forward_and_backward, fused_matmul_step, route
 
 PLAN = hmops.build_mega_gate_plan("cpu", num_workers=4)
-PRIMITIVES = [name for name, primitive in registry.items() if primitive.is_built_in and not primitive.is_rule]
+PRIMITIVES = [name for name, primitive in registry.items() if primitive.is_built_in and not primitive.is_tangent]
 
 
 def stage_values(call):

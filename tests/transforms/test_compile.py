@@ -47,7 +47,7 @@ def check_backward(op, function, args=None):
 def test_forward_and_backward(any_op):
     with observe((calls := []).append):
         check_backward(any_op, compiled(any_op.call))
-    assert {call.backend for call in calls} - {backends.RULE} == {backends.forced.name}
+    assert {call.backend for call in calls} == {backends.forced.name}
 
 
 @repeats("opcheck and dynamic shapes, on every record", lambda traced_op: is_another_form(traced_op))

@@ -108,7 +108,7 @@ def references_called(program, args):
     spy = mock.Mock(wraps=reference.run_reference)
     with mock.patch.object(reference, "run_reference", spy), observe((calls := []).append):
         program(*args)
-    differentiated = {call.args[0].name for call in spy.call_args_list if not call.args[0].is_rule}
+    differentiated = {call.args[0].name for call in spy.call_args_list if not call.args[0].is_tangent}
     return differentiated | {call.primitive.name for call in calls if call.backend == "reference"}, calls
 
 

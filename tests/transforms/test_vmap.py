@@ -98,4 +98,4 @@ def test_first_order_and_vmap_stay_on_the_kernels(op, monkeypatch):
         with observe((calls := []).append):
             program()
         assert len(calls) > len(forward)
-        assert {call.backend for call in calls} - {backends.RULE} == {backends.forced.name}
+        assert {call.backend for call in calls} == {backends.forced.name}

@@ -118,7 +118,7 @@ def run_reference(
 ) -> list[Tensor | None]:
     """`pinned` holds integer outputs that the kernel has chosen, and that the reference must not choose anew.
 
-    A rule binds other ops on `backend`, and the zeros that a tangent's gives as None stay None.
+    A tangent's rule binds other ops on `backend`, and the zeros that it gives as None stay None.
     """
     specs = primitive.specs(args, batch_dims)
     outputs = primitive.infer(specs)
@@ -148,7 +148,7 @@ def run_reference(
     flat = primitive.flat_outputs(outputs, row_axes)
     wanted = values["wanted"] = primitive.Outputs(*(s and s._replace(shape=(*batch, *s.shape)) for s in flat))
     extra: dict[str, Any] = {name: tensor.reshape(getattr(wanted, name).shape) for name, tensor in pinned.items()}
-    if primitive.is_rule:
+    if primitive.is_tangent:
         values["backend"], extra["batch_dims"] = backend, batch_dims
     with autocast_neutralised(anchor.device):
         results = rule.function(**{name: values[name] for name in rule.names}, **extra)

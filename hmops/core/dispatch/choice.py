@@ -74,21 +74,28 @@ def offer(primitive: Primitive, name: str, specs: dict[str, Any], failed: Mappin
     return next(iter(reasons)) if len(reasons) == 1 else ", or ".join(reasons.values())
 
 
+def _has_a_users_kernel(primitive: Primitive, device_type: str) -> bool:
+    return any(name != REFERENCE and serves in (None, device_type) for name, (_, serves) in primitive.kernels.items())
+
+
 def choose(
     primitive: Primitive, forced: str, specs: dict[str, Any], mapped: bool = False, failed: Mapping[Kernel, str] = {}
 ) -> tuple[Choice, Kernel | None]:
     """`mapped` tells that the call has batch axes, and `failed` has the kernels that proved unusable for it."""
     if forced not in backends.known_names:
         raise ValueError(f"{primitive.name}: {backends.unknown_backend(forced)}")
-    built_in = backends.ORDER.get(specs[primitive.anchor].device.type, ())
+    device_type = specs[primitive.anchor].device.type
+    built_in = backends.ORDER.get(device_type, ())
     if primitive.is_opaque:
         names = [REFERENCE]  # its pair is all that it has, so there is no choice to force
     elif any(isinstance(spec, Spec) and 0 in spec.shape for spec in specs.values()):
         names = [REFERENCE]  # there is no work to launch, so no kernel has to cope with empty operands
-    elif any(len(part.kernels) > 1 for part in primitive.parts):
-        names = [REFERENCE]  # the fused kernel would pass over a user's
+    elif primitive.parts and forced != REFERENCE:
+        fused = built_in if forced == AUTO else (forced,)
+        passes_over_a_user = any(_has_a_users_kernel(part, device_type) for part in primitive.parts)
+        names = [*(() if passes_over_a_user else fused), RULE, REFERENCE]
     elif forced != AUTO:
-        names = [forced, REFERENCE] if primitive.is_rule else [forced]  # a rule's ops stay on the forced backend
+        names = [forced, REFERENCE] if primitive.is_tangent else [forced]  # a rule's ops stay on the forced backend
     else:
         names = [*(name for name in primitive.kernels if name not in (REFERENCE, *built_in)), *built_in, REFERENCE]
 
@@ -107,8 +114,9 @@ def choose(
         if isinstance(answer, Kernel) and name in built_in and name not in primitive.kernels:
             answer = cheaper_later(answer, names[position + 1 : -1]) or answer
         if isinstance(answer, Kernel):
-            backend = RULE if primitive.is_rule and name == REFERENCE else name
-            return Choice(primitive.qualname, backend, declined), answer
+            return Choice(
+                primitive.qualname, RULE if primitive.is_tangent and name == REFERENCE else name, declined
+            ), answer
         declined[name] = answer
     return Choice(primitive.qualname, None, declined), None
 

@@ -90,7 +90,7 @@ def _full_choice(primitive: Primitive, forced: str, specs: dict[str, Any], batch
     )
     declined = dict(choice.declined)
     for name in dict.fromkeys((*backends.BUILT_IN, *primitive.kernels)):
-        if name not in (choice.backend, *declined) and not (primitive.is_rule and name == backends.REFERENCE):
+        if name not in (choice.backend, *declined) and not (primitive.is_tangent and name == backends.REFERENCE):
             answer = offer(primitive, name, flat)
             declined[name] = answer if isinstance(answer, str) else passed_over
     return replace(choice, declined=declined)

@@ -10,6 +10,7 @@ from hmops.core.checks import INTEGERS, check_dtype, check_floats, check_shape
 from hmops.core.fusion import define_fusion
 from hmops.kernels.interface import Spec
 from hmops.ops.moe.primitives import permute_op, swiglu_op, unpermute_op
+from hmops.reference import moe as reference
 
 Bind = Callable[..., Any]
 
@@ -26,7 +27,7 @@ def _spread_shapes(tokens: Spec, sorted_indices: Spec) -> Spec:
 
 
 def _spread(bind: Bind, tokens: Tensor, sorted_indices: Tensor) -> Tensor:
-    """The forward's permutation again: sorting the slots by their rows puts each in its row."""
+    """Sorting the slots by their rows puts each in its row."""
     return bind(permute_op.primitive, tokens, sorted_indices)[0]
 
 
@@ -49,11 +50,10 @@ def _slot_gradients_shapes(
 def _slot_gradients(
     bind: Bind, wanted: Any, z: Tensor, u: Tensor | None, probs: Tensor, sorted_indices: Tensor, limit: float | None
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
-    """swiglu′(z)·(w·u), ⟨u, a⟩ and w·a, where a = swiglu(z) and w is each row's entry of `probs`."""
-    rows, a = sorted_indices.flatten(-2), bind(swiglu_op.primitive, z, limit)
-    w = _spread(bind, probs.flatten(-2).unsqueeze(-1), rows.unsqueeze(-1))
+    rows, a = sorted_indices.flatten(), bind(swiglu_op.primitive, z, limit)
+    w = _spread(bind, probs.flatten().unsqueeze(-1), rows.unsqueeze(-1))
     # Unpermuting with K = 1 and every row in its place scales the rows. Its backward then gives w·u and ⟨u, a⟩.
-    in_place = torch.arange(rows.shape[-1], dtype=torch.int32, device=rows.device).expand_as(rows)
+    in_place = torch.arange(rows.shape[0], dtype=torch.int32, device=rows.device)
     weighted = wanted.weighted and bind(unpermute_op.primitive, a, in_place, w)
     if not (wanted.d_z or wanted.d_probs):
         return None, None, weighted
@@ -66,6 +66,7 @@ def _slot_gradients(
 
 spread_op = define_fusion(
     "hmops::moe_token_spread",
+    reference.moe_token_spread,
     _spread,
     _spread_shapes,
     parts=["hmops::moe_token_permute"],
@@ -73,9 +74,14 @@ spread_op = define_fusion(
     differentiable=["tokens"],
     axes={"tokens": "t h", "sorted_indices": "t k", "permuted": "slots h"},
     tokens="t slots",
+    stages="""
+        Invert  sorted_indices -> slot_of_row
+        Gather  tokens slot_of_row -> permuted
+    """,
 )
 slot_gradients_op = define_fusion(
     "hmops::moe_slot_gradients",
+    reference.moe_slot_gradients,
     _slot_gradients,
     _slot_gradients_shapes,
     parts=[
@@ -89,4 +95,15 @@ slot_gradients_op = define_fusion(
     differentiable=["z", "u", "probs"],
     axes={"z": "slots halves", "u weighted": "slots i", "probs sorted_indices": "t k"},
     tokens="t slots",
+    stages="""
+        Silu       z -> activation
+        Mul        activation z -> a
+        Gather     probs sorted_indices -> w
+        Weigh      w a -> weighted
+        ProbsGrad  u a sorted_indices -> d_probs
+        SlotsGrad  w u -> a_grad
+        GateGrad   a_grad z -> gate_grad
+        UpGrad     a_grad z -> up_grad
+        Concat     gate_grad up_grad z -> d_z
+    """,
 )

@@ -84,7 +84,7 @@ def _asked_for(ctx: Any, count: int) -> list[bool]:
 
 def _sum_slots(d_rows: Tensor, order: Tensor, backend: str) -> Tensor:
     """The permutation's backward, which reads only the shape and dtype of its tokens."""
-    like_tokens = d_rows.new_empty(()).expand(len(order), d_rows.shape[1])
+    like_tokens = d_rows.new_empty(()).expand(order.shape[0], d_rows.shape[1])
     return torch.ops.hmops.moe_token_permute_backward(
         d_rows, order.flatten(), like_tokens, order, [True], backend=backend
     )

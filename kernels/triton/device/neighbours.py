@@ -1,9 +1,9 @@
 # mypy: allow-untyped-defs
 """Where heads are few and keys contiguous, a fused kernel's tile has the heads of QUERIES neighbouring queries.
 
-They share each tile of keys, and a mask gives each query its own. A second launch, one query at a time, serves the
-heads that the first marks in `unfinished` [batch, queries, N]. Those are the heads whose neighbours' keys lie far off,
-in another document, and those whose result is not finite, which may be 0 × NaN from a key that they do not see.
+They share each tile of keys, and a mask gives each query its own. A second launch, one query at a time, redoes each
+query that has a head marked in `unfinished` [batch, queries, N]. A head is marked if its neighbours' keys lie far off,
+in another document, or if its result is not finite, which may be 0 × NaN from a key that it does not see.
 """
 
 import triton
