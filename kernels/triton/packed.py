@@ -20,10 +20,10 @@ def _tiles(chip: Chip, dtype: torch.dtype, longest_step: int, block_rows: int, h
     """Half the columns of a plain product, to leave room for decoding. Fewer rows would mean decoding more often."""
     area = chip.wide_area if dtype == torch.float32 else chip.accumulator_bytes // 4
     rows, columns = area // square_side(area), square_side(area) // 2
-    if 1 < block_rows < columns:  # each scale is then spread over a few rows, which takes registers
-        columns //= 2
     if has_bias:  # the result then passes through the vector memory too
         rows = min(rows, chip.vector_elements(48) // columns)
+    if 1 < block_rows < columns:  # each scale is then spread over a few rows, which takes registers
+        columns //= 2
     return {"ROWS": rows, "COLUMNS": columns, "DEPTH": fit(longest_step, min(_DEPTH, chip.depth(dtype)))}
 
 

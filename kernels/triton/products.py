@@ -121,10 +121,12 @@ def by_groups(
 def over_tokens(y: Tensor, a: Tensor, b: Tensor) -> None:
     """y = a · b, whose depth is the tokens. Programs sum parts of it, and torch adds those up, in a fixed order."""
     chip, (samples, rows, columns), tokens = chip_for(y), y.shape, a.shape[3]
+    if cover(rows, 16) < chip.least_rows <= columns:  # only the transposed product is tall enough for wgmma
+        return over_tokens(y.mT, b.mT, a.mT)
     tiles = _tiles(chip, a, b, b.shape[1], rows, USUAL_TOKENS)
     wanted = max(chip.parts_to_fill(samples * _count(tiles, rows, columns)), tile_count(tokens, _LONGEST_SUM))
     parts, part_depth = _cut(tokens, wanted, tiles)
-    is_direct = parts == 1 and y.dtype == torch.float32  # a narrow y would need a binary of its own
+    is_direct = parts == 1 and y.dtype == torch.float32 and y.stride(2) == 1  # a narrow y would need its own binary
     sums = y.unsqueeze(1) if is_direct else y.new_empty((samples, parts, rows, columns), dtype=torch.float32)
     _outer(sums, a, b, tiles, group_list=None, part_depth=part_depth, SIZES=False, ACCUMULATE=False, RUN=None)
     if not is_direct:

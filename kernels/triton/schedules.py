@@ -52,6 +52,7 @@ _SM_80: Schedules = {
     "fused_loss.divergence": Schedule(slots=32, width=128),
 }
 _SM_90: Schedules = {
+    "dsa.key_gradients": Schedule(stages=1),
     "dsa.query_gradients": Schedule(stages=1),
     "fused_attention.attend": Schedule(),
     "fused_attention.query_gradients": Schedule(slots=32),

@@ -18,6 +18,7 @@ from hmops.kernels.triton.launch import chip_for, launch, schedule_of
 
 HEADS = 32  # of a tile of elementwise work
 _WIDEST_EXACT = 128  # of a tile that is float32, or meets one
+_MOST_WIDE_WEIGHTS = 32 * SLOTS  # in a tile; its three terms would spill registers beyond that
 
 
 def bank_of(keys: Tensor | None) -> Tensor | None:
@@ -93,7 +94,7 @@ class Band:
         if weights.dtype == torch.float32:
             keys = window_kv if bank is None else bank
             rows = max(32, chip_for(result).least_rows) if _is_split(keys) else 32
-            most = most._replace(heads=rows, slots=_exact_depth(keys, SLOTS), width=_WIDEST_EXACT)
+            most = most._replace(heads=rows, slots=_exact_depth(keys, _MOST_WIDE_WEIGHTS // rows), width=_WIDEST_EXACT)
         head_tile, width_tile = fit(heads, most.heads), fit(width, most.width)
         self.launch(
             gathered.weigh, tile_count(heads, head_tile) * tile_count(width, width_tile), result, weights, bank,
