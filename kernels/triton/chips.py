@@ -23,6 +23,7 @@ class Chip:
     vector_bytes: int  # Ascend's unified buffer
     accumulator_bytes: int  # L0C
     operand_bytes: int  # L1
+    result_bytes: int  # of a product's tile that is stored at once
     narrow_depth: int  # the most terms that one product of 16-bit tiles should sum
     low_depth: int  # the same over tokens, into a tile of at most 64 rows
     wide_depth: int  # the most in float32
@@ -61,6 +62,7 @@ def ascend(cube_cores: int) -> Chip:
         vector_bytes=192 * KIB,
         accumulator_bytes=128 * KIB,
         operand_bytes=512 * KIB,
+        result_bytes=128 * KIB,
         narrow_depth=256,
         low_depth=256,
         wide_depth=256,
@@ -85,6 +87,7 @@ def gpu(multiprocessors: int, shared_bytes: int, architecture: str = "sm_90") ->
         vector_bytes=192 * KIB,
         accumulator_bytes=64 * KIB,
         operand_bytes=min(shared_bytes, (48 if from_registers else 96) * KIB),
+        result_bytes=(32 if architecture == "sm_100" else 64) * KIB,  # more, out of tensor memory, spills registers
         narrow_depth=32 if from_registers else 64,
         low_depth=32,  # deeper, it spills registers
         # Exact float32 products do not use the tensor cores, and hold their operands' whole depth in registers.

@@ -67,6 +67,10 @@ def _tiles(
     return {"ROWS": rows, "COLUMNS": columns, "DEPTH": fit(depth, floor_power(deepest))}
 
 
+def _is_stored_in_halves(y: Tensor, tiles: dict[str, int]) -> bool:
+    return tiles["ROWS"] * tiles["COLUMNS"] * y.element_size() > chip_for(y).result_bytes
+
+
 def _count(tiles: dict[str, int], rows: int, columns: int) -> int:
     return tile_count(rows, tiles["ROWS"]) * tile_count(columns, tiles["COLUMNS"])
 
@@ -101,6 +105,7 @@ def by_rows(
         **_operand("a", a, a.shape[1]), **_operand("b", b, b_terms), bias=bias,
         bias_sample_stride=0 if bias is None else step(bias, 0), group_list=group_list, samples=samples, groups=groups,
         tokens=tokens, columns=columns, depth=depth, parts=parts, part_depth=part_depth, SIZES=sizes, **tiles,
+        IN_HALVES=_is_stored_in_halves(sums, tiles),
     )  # fmt: skip
     if parts > 1:
         y.copy_(sums.sum(1))
@@ -141,5 +146,5 @@ def _outer(y: Tensor, a: Tensor, b: Tensor, tiles: dict[str, int], **arguments: 
         device.grouped_outer, matrix_grid(chip_for(y), groups * _count(tiles, rows, columns), samples), y=y,
         y_plane_stride=y.stride(1), y_stride=y.stride(2), **_operand("a", a, a.shape[1]),
         **_operand("b", b, b.shape[1]), samples=samples, groups=groups, rows=rows, columns=columns, tokens=a.shape[3],
-        **arguments, **tiles,
+        **arguments, **tiles, IN_HALVES=_is_stored_in_halves(y, tiles),
     )  # fmt: skip

@@ -96,13 +96,13 @@ def test_a_nan_key_reaches_only_its_readers(on):
 def test_neighbours_see_only_their_own_keys(on, heads):
     """Few heads share tiles of keys on CUDA. Here a tile's queries are of one document, of two, and of padding."""
     draw, ends = on.draw(), ([14, 29], [140, 160])
-    on.check(attend, draw(1, 38, heads, 4), draw(1, 80, 1, 4), draw(1, 160, 1, 4), draw(heads), None, ends, 63)
+    on.check(attend, draw(1, 39, heads, 4), draw(1, 80, 1, 4), draw(1, 160, 1, 4), draw(heads), None, ends, 63)
 
 
 @pytest.mark.parametrize("value", [math.nan, math.inf])
 def test_a_neighbours_key_that_is_not_finite_spoils_no_result_or_gradient_of_a_query(on, value):
     draw, ends = on.draw(), (None, None)
-    query, entries, window = draw(1, 8, 2, 3), draw(1, 4, 1, 3), draw(1, 8, 1, 3)
+    query, entries, window = draw(1, 8, 8, 3), draw(1, 4, 1, 3), draw(1, 8, 1, 3)
     (expected, *_), (d_expected, *_) = on.vjp(attend, query, entries, window, None, None, ends)
     window[0, 2, 0, 1] = entries[0, 3, 0, 0] = value
     (output, *_), (d_query, *_) = on.vjp(attend, query, entries, window, None, None, ends)

@@ -13,6 +13,7 @@ import triton.language as tl
 
 from .numerics import dot
 from .slots import in_rows, wanted_entries
+from .tiles import offset
 
 
 @triton.jit
@@ -40,7 +41,7 @@ def store_rows(base, rows, real, values, STRIDE: tl.constexpr, COLUMNS: tl.const
 def add_slot_terms(target, rows, live, terms, slot, STRIDE: tl.constexpr, IN_ORDER: tl.constexpr):
     """Adds a tile of one query's terms to the `rows` of its keys. IN_ORDER, it leaves them at their slots instead."""
     if IN_ORDER:
-        store_rows(target, slot + tl.arange(0, terms.shape[0]).to(tl.int64), live, terms, STRIDE, STRIDE)
+        store_rows(target + offset(slot, STRIDE), tl.arange(0, terms.shape[0]), live, terms, STRIDE, STRIDE)
     else:
         pointers, mask = rows_at(target, rows, live, STRIDE, STRIDE, terms.shape[1])
         tl.atomic_add(pointers, terms, mask, sem="relaxed")

@@ -160,11 +160,11 @@ def query_gradients(
         source, rows, live, in_window = _keys_of_step(
             step, compressed_kv, window_kv, indices, t, queries, top_k, sees, SLOTS
         )
+        seen = seen_by_heads(visible, t, queries, h, real, rows, live, in_window, N, QUERIES)
         keys, always = load_rows(source, rows, live, D, D, WIDTH), step >= -top_k
         key_ropes = load_rows(entry_ropes, rows, live, ROPE, ROPE, ROPE_WIDTH) if ROPE else None
         weights = _weights(logits_of(q, keys, q_rope, key_ropes, scale, always), top[:, None])
         d_logits = unchained(dot(cotangent, tl.trans(keys), None) - mean[:, None], weights, always)
-        seen = seen_by_heads(visible, t, queries, h, real, rows, live, in_window, N, QUERIES)
         d_logits = tl.where(seen, d_logits, 0.0).to(keys.dtype)
         d_q = dot(d_logits, keys, d_q)
         if ROPE:

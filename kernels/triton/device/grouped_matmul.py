@@ -72,6 +72,17 @@ def product(
 
 
 @triton.jit
+def _store_result(y, stride, row, rows, column, columns, total, IN_HALVES: tl.constexpr):
+    if IN_HALVES:
+        HALF: tl.constexpr = total.shape[1] // 2
+        left, right = tl.split(tl.permute(tl.reshape(total, (total.shape[0], 2, HALF)), (0, 2, 1)))
+        store_tile(y, stride, row, rows, column, columns, left)
+        store_tile(y, stride, row, rows, column + HALF, columns, right)
+    else:
+        store_tile(y, stride, row, rows, column, columns, total)
+
+
+@triton.jit
 def zero_uncovered_rows(y, group_list, samples, groups, tokens, columns, SIZES: tl.constexpr, COLUMNS: tl.constexpr):
     """A walk of its own: inside that of the products, ascendnpu-ir 1.2.0 reads freed memory and often crashes."""
     across, zeros = tl.cdiv(columns, COLUMNS), tl.zeros((16, COLUMNS), y.dtype.element_ty)
@@ -89,7 +100,7 @@ def grouped_rows(
     bias, bias_sample_stride, group_list, samples, groups, tokens, columns, depth, parts, part_depth,
     SIZES: tl.constexpr, A_TERMS: tl.constexpr, B_TERMS: tl.constexpr,
     A_TRANSPOSED: tl.constexpr, B_TRANSPOSED: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, IN_HALVES: tl.constexpr,
 ):  # fmt: skip
     """y[rows of g] = a[rows of g] · b[g] + bias[g], and zero past the last group.
 
@@ -114,7 +125,7 @@ def grouped_rows(
                 if bias is not None:
                     own_bias = bias + offset(sample, bias_sample_stride) + offset(group, columns)
                     total += load_vector(own_bias, column, columns, COLUMNS)[None, :]
-                store_tile(own_y + part * tokens * columns, columns, row, end, column, columns, total)
+                _store_result(own_y + part * tokens * columns, columns, row, end, column, columns, total, IN_HALVES)
             start, dealt = end, dealt + tiles
     if group_list is not None:
         zero_uncovered_rows(y, group_list, samples, groups, tokens, columns, SIZES, COLUMNS)
@@ -126,7 +137,7 @@ def grouped_outer(
     b_stride, group_list, samples, groups, rows, columns, tokens, part_depth,
     SIZES: tl.constexpr, ACCUMULATE: tl.constexpr, RUN: tl.constexpr, A_TERMS: tl.constexpr, B_TERMS: tl.constexpr,
     A_TRANSPOSED: tl.constexpr, B_TRANSPOSED: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, IN_HALVES: tl.constexpr,
 ):  # fmt: skip
     """y[g] = a[:, part g] · b[part g], or that added to y[g]. With no list, each part has `part_depth` tokens.
 
@@ -163,7 +174,7 @@ def grouped_outer(
                         total, lost = grown, tl.where(tl.abs(grown) < INFINITY, run - (grown - total), 0.0)
                 if ACCUMULATE:
                     total += load_wide(target, y_stride, row, rows, column, columns, ROWS, COLUMNS)
-                store_tile(target, y_stride, row, rows, column, columns, total)
+                _store_result(target, y_stride, row, rows, column, columns, total, IN_HALVES)
             start = end
     # A walk of its own, as `zero_uncovered_rows` is.
     if group_list is not None and not ACCUMULATE:

@@ -1,15 +1,16 @@
 # mypy: allow-untyped-defs
 """Where heads are few and keys contiguous, a fused kernel's tile has the heads of QUERIES neighbouring queries.
 
-They share each tile of keys, and a mask gives each query its own. A second launch, one query at a time, redoes each
-query that has a head marked in `unfinished` [batch, queries, N]. A head is marked if its neighbours' keys lie far off,
-in another document, or if its result is not finite, which may be 0 × NaN from a key that it does not see.
+They share each tile of keys, and a mask gives each query its own. A second launch, one query at a time, serves each
+query that has a head still marked in `unfinished` [batch, queries, N]. The mark stays if the query's neighbours are too
+few to fill a tile, or have their keys far off, in another document. It also stays if the head's result is not finite,
+which may be 0 × NaN from a key that it does not see.
 """
 
 import triton
 import triton.language as tl
 
-from .fused import head_tile
+from .fused import head_tile, real_heads
 from .numerics import INFINITY
 from .slots import in_rows, load_visible
 
@@ -22,10 +23,9 @@ def query_tile(visible, queries, N: tl.constexpr, HEADS: tl.constexpr, QUERIES: 
         sees, is_served = load_visible(visible, t, queries), True
     else:
         t, h = tl.program_id(0) * QUERIES, tl.arange(0, HEADS)
-        count = tl.minimum(queries - t, QUERIES)
-        own, real = in_rows(0, t, queries, N), h < count * N
+        own, real = in_rows(0, t, queries, N), real_heads(h, 0, QUERIES * N, HEADS)
         first_entry, _, first_token, _ = load_visible(visible, t, queries)
-        last_first_entry, seen, last_first_token, recent = load_visible(visible, t + count - 1, queries)
+        last_first_entry, seen, last_first_token, recent = load_visible(visible, t + QUERIES - 1, queries)
         is_served = (last_first_entry == first_entry) & (last_first_token - first_token < QUERIES)
         tokens = last_first_token + recent - first_token
         sees = first_entry, tl.where(is_served, seen, 0), first_token, tl.where(is_served, tokens, 0)

@@ -39,18 +39,18 @@ def _over_queries(
     tiles = head_tiles(kernel, operands.query) | rope_tiles(operands.query_rope)
     entry_rows, window_rows = (0 if keys is None else keys.shape[1] for keys in (operands.entries, operands.window_kv))
 
-    def run(programs: int, neighbours: int, unfinished: Tensor | None) -> None:
+    def run(programs: int, together: int, unfinished: Tensor | None) -> None:
         launch(
             kernel, (programs, batch), *arrays, *operands, slots.indices, slots.visible, unfinished,
-            queries, entry_rows, window_rows, slots.top_k, scale, QUERIES=neighbours, **tiles,
+            queries, entry_rows, window_rows, slots.top_k, scale, QUERIES=together, **tiles,
         )  # fmt: skip
 
     most_heads = schedule_of(kernel, operands.query).heads
-    if slots.indices is not None or queries == 1 or most_heads < 2 * heads:
+    neighbours = most_heads // heads
+    if slots.indices is not None or neighbours < 2:
         return run(queries * tile_count(heads, tiles["HEADS"]), 1, None)
-    tiles["HEADS"], neighbours = most_heads, most_heads // heads
-    unfinished = operands.query.new_empty((batch, queries, heads), dtype=torch.int8)
-    run(tile_count(queries, neighbours), neighbours, unfinished)
+    tiles["HEADS"], unfinished = most_heads, operands.query.new_ones((batch, queries, heads), dtype=torch.int8)
+    run(queries // neighbours, neighbours, unfinished)
     run(queries, 1, unfinished)
 
 

@@ -44,6 +44,13 @@ def test_gate_in_parts(on, weights_are_wide):
         on.check(hmops.mega_gate, *operands, top_k=2, routed_scaling_factor=1.5)
 
 
+@pytest.mark.parametrize("changes", [{"result_bytes": 256}, {"least_rows": 64}], ids=["in_halves", "transposed"])
+def test_a_gpus_forms_of_a_product(on, changes):
+    draw = on.draw(torch.bfloat16)
+    with shrunk(**changes):
+        on.check(hmops.mega_gate, draw(9, 75), draw(21, 75, scale=0.2), draw(21), top_k=2, routed_scaling_factor=1.5)
+
+
 def test_mhc_in_parts(on):
     draw = on.draw(torch.bfloat16)
     parameters = draw(2, 66, scale=0.1, wide=True), draw(1, wide=True), draw(2, wide=True)
