@@ -5,20 +5,21 @@ ASCEND_CHIPS ?= Ascend910B2 $(if $(QUICK),,Ascend910_9391)
 CUDA_CHIPS ?= $(if $(QUICK),sm_90,sm_80 sm_90 sm_100)
 # What torch 2.9 to 2.14 bring, at the last patch of each.
 TRITONS ?= $(if $(QUICK),3.7.1,3.5.1 3.6.0 3.7.1 3.8.0)
-COMPILE_KERNELS = $(BIN)/python -m tests.kernels.triton.compilation --jobs=$(JOBS) $(if $(QUICK),--quick)
+COMPILE_KERNELS = $(BIN)/python -m tests.kernels.triton.compilation --jobs=$(JOBS)
+CHOSEN = --only='$(ONLY)' $(if $(QUICK),--quick)
 export ASCEND_VENV
 
 .PHONY: ascend cuda traffic
 
 ascend: $(ASCEND_VENV)/.installed $(VENV)/.dev
 	$(BIN)/python -m pytest -q tests/kernels/triton/compilation -k 'not cuda'
-	$(COMPILE_KERNELS) --only='$(ONLY)' $(ASCEND_CHIPS)
+	$(COMPILE_KERNELS) $(CHOSEN) $(ASCEND_CHIPS)
 
-# The fused kernels leave no register to spare, so the quick check takes them to the oldest triton on every chip too.
+# The fused kernels leave no register to spare, so QUICK=1 also takes every model's to the oldest triton on every chip.
 cuda: $(VENV)/.dev $(TRITONS:%=build/triton-%/.installed) $(if $(QUICK),build/triton-3.5.1/.installed)
 	$(BIN)/python -m pytest -q tests/kernels/triton/compilation -k cuda
-	$(COMPILE_KERNELS) --only='$(ONLY)' $(TRITONS:%=--triton=build/triton-%) $(CUDA_CHIPS)
-	$(if $(QUICK),$(COMPILE_KERNELS) --only='^fused.* bfloat16' --triton=build/triton-3.5.1 sm_80 sm_90 sm_100)
+	$(COMPILE_KERNELS) $(CHOSEN) $(TRITONS:%=--triton=build/triton-%) $(CUDA_CHIPS)
+	$(if $(QUICK),$(COMPILE_KERNELS) --only='^fused.*-v[34].* bfloat16' --triton=build/triton-3.5.1 sm_80 sm_90 sm_100)
 
 # Counts launches and bytes at model sizes, and fails if one has risen. WRITE=1 records the new counts.
 traffic: $(VENV)/.dev
