@@ -8,7 +8,6 @@ from hmops.core.define import define_op
 from hmops.core.dispatch.backends import BackendError, backend
 from hmops.core.dispatch.explain import explain
 from hmops.core.op import Op
-from hmops.core.torch_glue import graph_capture as _graph_capture  # noqa: F401 (arms its rule for every op)
 from hmops.kernels.interface import Spec
 from hmops.ops.dsa import (
     dsa_compress,

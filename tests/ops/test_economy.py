@@ -1,5 +1,8 @@
 """Nothing is saved or computed that no gradient needs, and FlopCounterMode sees what is."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 from torch.testing import assert_close
@@ -76,6 +79,22 @@ def test_a_backward_kernel_is_asked_for_only_that_gradient():
 def test_flops_are_those_of_plain_torch(build):
     case = build()
     assert flops(training_step(case.ours, case.inputs)) == flops(training_step(case.eager, case.inputs)) > 0
+
+
+def test_flops_are_counted_when_the_counter_is_imported_first():
+    """As it is by torch's compiler. Here hmops came first."""
+    program = """
+import torch
+from torch.utils.flop_counter import FlopCounterMode, flop_registry
+import hmops
+from hmops.core.primitive import registry
+
+assert [name for name, primitive in registry.items() if primitive.op.overloadpacket not in flop_registry] == []
+with FlopCounterMode(display=False) as counter:
+    hmops.grouped_matmul(torch.ones(5, 3, device="meta"), torch.ones(2, 3, 4, device="meta"), None, [2, 5])
+assert counter.get_total_flops() == 2 * 5 * 3 * 4
+"""
+    subprocess.run([sys.executable, "-c", program], check=True, timeout=120)
 
 
 def test_flops_of_an_expert_layer():

@@ -15,13 +15,12 @@ from hmops.core.dispatch.choice import choose
 from hmops.core.dispatch.execution import why_not_capturable
 from hmops.core.primitive import Primitive
 from hmops.core.torch_glue import torch_internals as internals
-from hmops.core.torch_glue.registration import for_every_primitive
 from hmops.kernels.interface import Spec
 
 OVERLOAD = "outside_graph"
 
 
-def _add_overload(primitive: Primitive, library: Library) -> None:
+def add_outside_graph_overload(primitive: Primitive, library: Library) -> None:
     if not primitive.host_inputs:
         return
     name = f"{primitive.op.name().partition('::')[2]}.{OVERLOAD}"
@@ -62,6 +61,3 @@ def _as_traced(value: Any) -> Any:
     if isinstance(value, Spec):
         return value._replace(shape=tuple(map(internals.traced_value, value.shape)))
     return internals.traced_value(value)
-
-
-for_every_primitive(_add_overload)

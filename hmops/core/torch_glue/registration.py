@@ -17,6 +17,7 @@ from hmops.core.dispatch.execution import executor, forget_plans
 from hmops.core.primitive import Primitive, registry
 from hmops.core.signature import Parameter, schema
 from hmops.core.torch_glue.batching import vmap_kernel
+from hmops.core.torch_glue.graph_capture import add_outside_graph_overload
 from hmops.core.torch_glue.torch_internals import OpOverload, hidden_from_dynamo, publish_as
 
 Extension = Callable[[Primitive, Library], None]
@@ -57,6 +58,8 @@ class Entry:
         if derivatives is not None:
             kernel = autograd_kernel(primitive, op.redispatch, derivatives)
             self.library.impl(op, kernel, "Autograd", with_keyset=True)
+        # A new overload changes the hash of the op's packet, so it comes before an extension can put that in a table.
+        add_outside_graph_overload(primitive, self.library)
         self.primitives.append(primitive)
         for extend in _extensions:
             extend(primitive, self.library)
