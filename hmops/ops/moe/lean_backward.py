@@ -108,10 +108,14 @@ class _GateUp(torch.autograd.Function):
         order, ctx.options = order.view_as(expert_indices), (packing, backend)
         ctx.save_for_backward(x if weight.requires_grad else None, weight, scales, order, sizes)
         ctx.mark_non_differentiable(order)
+        if not torch.compiler.is_compiling():  # a compiler drops the order's zero cotangent by itself
+            ctx.set_materialize_grads(False)
         return _Products(weight, scales, packing, sizes, backend).forward(rows), order
 
     @staticmethod
-    def backward(ctx: Any, d_z: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, d_z: Tensor | None, _: Tensor | None) -> tuple[Tensor | None, ...]:
+        if d_z is None:
+            return (None,) * 7
         (x, weight, scales, order, sizes), (packing, backend) = ctx.saved_tensors, ctx.options
         products, (wants_x, wants_weight) = _Products(weight, scales, packing, sizes, backend), _asked_for(ctx, 2)
         d_x = d_weight = None
