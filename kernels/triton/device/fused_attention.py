@@ -120,7 +120,7 @@ def query_gradients(
 
     It also leaves Σ p·dp in `means`, for the keys' gradient.
     """
-    t, own, h, real, sees, is_served = query_tile(visible, queries, N, HEADS, QUERIES)
+    t, own, h, real, sees, _ = query_tile(visible, queries, N, HEADS, QUERIES)
     if unfinished is not None and QUERIES == 1:  # noqa: SIM102 (the first is decided as it compiles)
         if is_finished(unfinished + own + h, real):
             return
@@ -172,6 +172,7 @@ def query_gradients(
 
     own, h = afresh(own, top_k), afresh(h, top_k)
     if QUERIES > 1:
+        _, own, _, _, _, is_served = query_tile(afresh(visible, top_k), afresh(queries, top_k), N, HEADS, QUERIES)
         mark_unfinished(unfinished + own + h, real, is_served, tl.sum(tl.abs(d_q), 1) + tl.sum(tl.abs(d_q_rope), 1))
     factor = scale if DIVIDES_FIRST else scale * inverse_of(tl.load(softmax_sum + own + h, real, 0))[:, None]
     if d_query is not None:

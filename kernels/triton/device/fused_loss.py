@@ -4,7 +4,7 @@
 import triton
 import triton.language as tl
 
-from .fused import add_slot_terms, entry_rows_of, head_tile, load_rows, logits_of, store_rows, unchained
+from .fused import add_slot_terms, afresh, entry_rows_of, head_tile, load_rows, logits_of, store_rows, unchained
 from .numerics import INFINITY, dot, relu
 from .slots import entry_slots, in_rows, load_visible
 from .softmax import add_logits, divergence_terms, over_lanes, shift_of, weighted
@@ -112,6 +112,7 @@ def divergence(
             target, slot = in_rows(d_keys, 0, target_rows, D), offset(tl.program_id(0), slots) + step * SLOTS
             add_slot_terms(target, rows, live, dot(tl.trans(d_dots), q, None) * unit, slot, D, IN_ORDER)
 
+    own, h = afresh(own, top_k), afresh(h, top_k)
     tl.store(in_rows(kl, t, queries, 1), weighted(tl.sum(terms), factor))
     if d_query is not None:
         store_rows(d_query + own * D, h, real, weighted(d_q, unit), D, D)

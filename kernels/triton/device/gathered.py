@@ -4,6 +4,8 @@
 Per-token arrays are contiguous [batch, queries, heads, stride]. Those of a band are [batch, band_rows, heads, slots],
 and hold values only for filled tiles of slots. A bank's rows are zero up to a whole number of tiles. Weights are in the
 keys' dtype, or else wide, and then enter a product exactly. `visible` begins at the band's first query.
+
+BY_COLUMNS, a sum is held transposed, which makes a product of few heads tall enough for wgmma.
 """
 
 import triton
@@ -21,15 +23,28 @@ def bank_tile(bank, stride, rows, column, WIDTH: tl.constexpr):
 
 
 @triton.jit
-def _product(weights, right, total):
-    return dot(weights, right, total) if weights.dtype == right.dtype else wide_dot(weights, right, total)
+def _turned(total, BY_COLUMNS: tl.constexpr):
+    """Outside the loops, since triton 3.5 cannot pipeline one that transposes its sum."""
+    return tl.trans(total) if BY_COLUMNS else total
 
 
 @triton.jit
-def _add_dots(total, left, stride, head, heads, width, bank, bank_width, rows, WIDTH: tl.constexpr):
+def _product(left, right, total, BY_COLUMNS: tl.constexpr):
+    if BY_COLUMNS:
+        total = dot(tl.trans(right), tl.trans(left), total)
+    else:
+        total = dot(left, right, total) if left.dtype == right.dtype else wide_dot(left, right, total)
+    return total
+
+
+@triton.jit
+def _add_dots(
+    total, left, stride, head, heads, width, bank, bank_width, rows,
+    HEADS: tl.constexpr, WIDTH: tl.constexpr, BY_COLUMNS: tl.constexpr,
+):  # fmt: skip
     for column in range(0, width, WIDTH):
-        tile = load_tile(left, stride, head, heads, column, width, total.shape[0], WIDTH)
-        total = dot(tile, tl.trans(tl.load(bank_tile(bank, bank_width, rows, column, WIDTH))), total)
+        tile = load_tile(left, stride, head, heads, column, width, HEADS, WIDTH)
+        total = _product(tile, tl.trans(tl.load(bank_tile(bank, bank_width, rows, column, WIDTH))), total, BY_COLUMNS)
     return total
 
 
@@ -37,7 +52,7 @@ def _add_dots(total, left, stride, head, heads, width, bank, bank_width, rows, W
 def dots(
     result, left, bank, rope, rope_bank, window_kv, rows, counts, visible, queries, band, band_rows, slots,
     window_slots, bank_rows, window_rows, heads, stride, width, bank_width, rope_width, rope_bank_width,
-    HEADS: tl.constexpr, SLOTS: tl.constexpr, WIDTH: tl.constexpr, ROPE_WIDTH: tl.constexpr,
+    HEADS: tl.constexpr, SLOTS: tl.constexpr, WIDTH: tl.constexpr, ROPE_WIDTH: tl.constexpr, BY_COLUMNS: tl.constexpr,
 ):  # fmt: skip
     """result = left·keysᵀ, and the same of the ropes."""
     tiles = tl.cdiv(heads, HEADS)
@@ -51,50 +66,53 @@ def dots(
             _, _, first_token, recent = load_visible(visible, t, queries)
             run = in_rows(window_kv, first_token, window_rows, width)
             for j in range(0, recent, SLOTS):
-                total = tl.zeros((HEADS, SLOTS), tl.float32)
+                total = _turned(tl.zeros((HEADS, SLOTS), tl.float32), BY_COLUMNS)
                 for column in range(0, width, WIDTH):
                     tile = load_tile(query, stride, head, heads, column, width, HEADS, WIDTH)
-                    total = dot(tile, tl.trans(load_tile(run, width, j, recent, column, width, SLOTS, WIDTH)), total)
-                store_tile(own, slots, head, heads, j, slots, total)
+                    keys = load_tile(run, width, j, recent, column, width, SLOTS, WIDTH)
+                    total = _product(tile, tl.trans(keys), total, BY_COLUMNS)
+                store_tile(own, slots, head, heads, j, slots, _turned(total, BY_COLUMNS))
         if bank is not None:
             for j in range(window_slots, tl.load(in_rows(counts, t, band_rows, 1)), SLOTS):
                 chosen = tl.load(in_rows(rows, t, band_rows, slots) + j + tl.arange(0, SLOTS))
                 total = _add_dots(
-                    tl.zeros((HEADS, SLOTS), tl.float32), query, stride, head, heads, width,
-                    in_batch(bank, bank_rows, bank_width), bank_width, chosen, WIDTH,
+                    _turned(tl.zeros((HEADS, SLOTS), tl.float32), BY_COLUMNS), query, stride, head, heads, width,
+                    in_batch(bank, bank_rows, bank_width), bank_width, chosen, HEADS, WIDTH, BY_COLUMNS,
                 )  # fmt: skip
                 if rope is not None:
                     total = _add_dots(
                         total, in_rows(rope, band + t, queries, heads * rope_width), rope_width,
                         head, heads, rope_width, in_batch(rope_bank, bank_rows, rope_bank_width), rope_bank_width,
-                        chosen, ROPE_WIDTH,
+                        chosen, HEADS, ROPE_WIDTH, BY_COLUMNS,
                     )  # fmt: skip
-                store_tile(own, slots, head, heads, j, slots, total)
+                store_tile(own, slots, head, heads, j, slots, _turned(total, BY_COLUMNS))
 
 
 @kernel
 def weigh(
     result, weights, bank, window_kv, rows, counts, visible, queries, band, band_rows, slots, window_slots,
     bank_rows, window_rows, heads, stride, width, bank_width,
-    HEADS: tl.constexpr, SLOTS: tl.constexpr, WIDTH: tl.constexpr,
+    HEADS: tl.constexpr, SLOTS: tl.constexpr, WIDTH: tl.constexpr, BY_COLUMNS: tl.constexpr,
 ):  # fmt: skip
     """result = weights·keys."""
     columns = tl.cdiv(width, WIDTH)
     tiles = tl.cdiv(heads, HEADS) * columns
     for task in range(tl.program_id(0), band_rows * tiles, tl.num_programs(0)):
         t, head, column = task // tiles, task % tiles // columns * HEADS, task % columns * WIDTH
-        own, total = in_rows(weights, t, band_rows, offset(heads, slots)), tl.zeros((HEADS, WIDTH), tl.float32)
+        own = in_rows(weights, t, band_rows, offset(heads, slots))
+        total = _turned(tl.zeros((HEADS, WIDTH), tl.float32), BY_COLUMNS)
         if window_kv is not None:
             _, _, first_token, recent = load_visible(visible, t, queries)
             run = in_rows(window_kv, first_token, window_rows, width)
             for j in range(0, recent, SLOTS):
                 keys = load_tile(run, width, j, recent, column, width, SLOTS, WIDTH)
-                total = _product(load_tile(own, slots, head, heads, j, slots, HEADS, SLOTS), keys, total)
+                total = _product(load_tile(own, slots, head, heads, j, slots, HEADS, SLOTS), keys, total, BY_COLUMNS)
         if bank is not None:
             for j in range(window_slots, tl.load(in_rows(counts, t, band_rows, 1)), SLOTS):
                 chosen = tl.load(in_rows(rows, t, band_rows, slots) + j + tl.arange(0, SLOTS))
                 keys = tl.load(bank_tile(in_batch(bank, bank_rows, bank_width), bank_width, chosen, column, WIDTH))
-                total = _product(load_tile(own, slots, head, heads, j, slots, HEADS, SLOTS), keys, total)
+                total = _product(load_tile(own, slots, head, heads, j, slots, HEADS, SLOTS), keys, total, BY_COLUMNS)
+        total = _turned(total, BY_COLUMNS)
         store_tile(in_rows(result, band + t, queries, heads * stride), stride, head, heads, column, width, total)
 
 
@@ -102,7 +120,8 @@ def weigh(
 def _add_outer(total, weights, slots, j, factors, stride, heads, column, width, HEADS: tl.constexpr):
     for head in range(0, heads, HEADS):
         left = tl.trans(load_tile(weights, slots, head, heads, j, slots, HEADS, total.shape[0]))
-        total = _product(left, load_tile(factors, stride, head, heads, column, width, HEADS, total.shape[1]), total)
+        right = load_tile(factors, stride, head, heads, column, width, HEADS, total.shape[1])
+        total = _product(left, right, total, BY_COLUMNS=False)
     return total
 
 

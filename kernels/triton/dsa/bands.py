@@ -83,6 +83,7 @@ class Band:
             bank_rows=_size(bank, 1), window_rows=_size(window_kv, 1), heads=heads, stride=left.shape[3], width=width,
             bank_width=_size(bank, 2), rope_width=rope_width, rope_bank_width=_size(rope_bank, 2),
             HEADS=tile, SLOTS=SLOTS, WIDTH=fit(width, most.width), ROPE_WIDTH=fit(rope_width, min(most.width, 64)),
+            BY_COLUMNS=_goes_by_columns(left, tile, SLOTS),
         )  # fmt: skip
         return result
 
@@ -100,6 +101,7 @@ class Band:
             gathered.weigh, tile_count(heads, head_tile) * tile_count(width, width_tile), result, weights, bank,
             window_kv, bank_rows=_size(bank, 1), window_rows=_size(window_kv, 1), heads=heads, stride=result.shape[3],
             width=width, bank_width=_size(bank, 2), HEADS=head_tile, SLOTS=most.slots, WIDTH=width_tile,
+            BY_COLUMNS=_goes_by_columns(weights, head_tile, width_tile),
         )  # fmt: skip
 
     def scatter(self, bank: Tensor, weights: Tensor, factors: Tensor, more: tuple[Any, Any] = (None, None)) -> None:
@@ -144,6 +146,11 @@ class Band:
 
 def _size(tensor: Tensor | None, axis: int) -> int:
     return 0 if tensor is None else tensor.shape[axis]
+
+
+def _goes_by_columns(left: Tensor, rows: int, columns: int) -> bool:
+    """Whether only the transposed product is tall enough for the fastest matrix instruction."""
+    return left.dtype != torch.float32 and rows < chip_for(left).least_rows <= columns
 
 
 def _is_split(narrow: Any) -> bool:

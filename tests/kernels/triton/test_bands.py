@@ -12,6 +12,7 @@ from hmops.core.primitive import registry
 from hmops.kernels.triton import chips, launch
 from hmops.kernels.triton.dsa import slots
 from hmops.kernels.triton.schedules import Schedule
+from hmops.ops.dsa import cases
 from hmops.reference.dsa import attention, compress
 from hmops.testing import compare_backends
 from hmops.testing._catalogue import RECORDS
@@ -20,6 +21,7 @@ from tests.backends.test_sparse import attend, loss, select
 from tests.kernels.triton.compilation.record import deterministic
 from tests.kernels.triton.targets import AS_GPU
 from tests.kernels.triton.test_launches import each_target, run_unchecked
+from tests.kernels.triton.test_tiles import shrunk
 from tests.repeats import repeats
 
 SPARSE = [record for record in RECORDS if record.name.startswith(("dsa_indexer", "dsa_sparse", "dsa_kl"))]
@@ -53,6 +55,14 @@ def test_the_stages_on_a_gpu_with_no_fused_kernels(on, record, monkeypatch):
     chip = chips.gpu(1, 99 * chips.KIB, "sm_120")
     monkeypatch.setattr(chips, "chip_of", lambda device: chip)
     check_once(on, record.call, *record.args(on.dtype))
+
+
+@pytest.mark.parametrize("target", [AS_GPU], ids=lambda target: target.id)
+@pytest.mark.parametrize("layer", [cases.ODD_CSA, cases.ODD_MLA], ids=["window", "rope"])
+def test_the_stages_transpose_few_heads_for_wgmma(on, layer):
+    record = cases.attention("attention", layer._replace(heads=(3, 70)))
+    with shrunk(fused_dtypes=()):
+        check_once(on, record.call, *record.args(torch.bfloat16))
 
 
 @each_target
