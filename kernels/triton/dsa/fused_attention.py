@@ -50,7 +50,7 @@ def _over_queries(
     if slots.indices is not None or neighbours < 2:
         return run(queries * tile_count(heads, tiles["HEADS"]), 1, None)
     tiles["HEADS"], unfinished = most_heads, operands.query.new_ones((batch, queries, heads), dtype=torch.int8)
-    run(queries // neighbours, neighbours, unfinished)
+    run(queries // neighbours, neighbours, unfinished)  # even with no program, so that no later count compiles it
     run(queries, 1, unfinished)
 
 
