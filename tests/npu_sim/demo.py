@@ -11,7 +11,7 @@ from hmops.demo import training
 from tests.npu_sim.stack import simulated
 
 STEPS = 4
-# A wrong sign in one backward kernel moves the language loss by 0.005 in one step, so these must be tight.
+# A wrong sign in one backward kernel moves the language loss by 0.0035 in one step, so these must be tight.
 TOLERANCES = {"language loss": 0.002, "indexer loss": 0.0005, "gradient norm": 0.025}
 # Rounding also flips selections: on the CPU, noise below bfloat16's last place spreads this loss over 0.0007.
 TOLERANCES["sparse stage's indexer loss"] = 0.0015

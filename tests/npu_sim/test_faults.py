@@ -77,8 +77,12 @@ def test_devices_do_not_mix():
 def test_the_demo_does_not_follow_the_cpu_with_a_wrong_backward():
     with simulated("A2"), audit.recorded():
         torch_npu = sys.modules["torch_npu"]
-        right = torch_npu.npu_swiglu_backward
-        torch_npu.npu_swiglu_backward = lambda *args: -right(*args)
+        right = torch_npu.npu_grouped_matmul
+
+        def with_negated_weight_gradients(*args, **options):
+            return [-y if options["group_type"] == 2 else y for y in right(*args, **options)]
+
+        torch_npu.npu_grouped_matmul = with_negated_weight_gradients
         on_npu = demo.run_demo("npu", 2)
     with pytest.raises(AssertionError, match="the language loss is"):
         demo.assert_follows(on_npu, demo.run_demo("cpu", 2))

@@ -81,9 +81,8 @@ def test_a_training_step(chip):
     served = compare(step, chip)
     on_triton = {name.removesuffix("_backward") for name, backend in served.items() if backend == "triton"}
     assert set(served.values()) == {"cann", "triton"}
-    assert on_triton - {"grouped_matmul"} == {"mega_gate", "mhc_head", "swiglu", "dsa_dense_attention_lse"} | (
-        {"sinkhorn"} if chip == "A3" else set()
-    )
+    always = {"mega_gate", "mhc_head", "swiglu", "moe_token_spread", "moe_slot_gradients", "dsa_dense_attention_lse"}
+    assert on_triton - {"grouped_matmul"} == always | ({"sinkhorn"} if chip == "A3" else set())
 
 
 @pytest.mark.parametrize("program", [compiled_step, per_sample_gradients])
