@@ -49,6 +49,10 @@ class Chip:
         area = self.wide_area if is_wide else self.accumulator_bytes // 4
         return area // square_side(area)
 
+    def needs_transposing(self, rows: int, columns: int) -> bool:
+        """Whether only the transposed product is tall enough for the fastest matrix instruction."""
+        return rows < self.least_rows <= columns
+
     def parts_to_fill(self, tiles: int) -> int:
         """How many parts to cut each tile's sum into, so that every core has work."""
         return max(1, 2 * self.cores // tiles)

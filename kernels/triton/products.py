@@ -126,7 +126,7 @@ def by_groups(
 def over_tokens(y: Tensor, a: Tensor, b: Tensor) -> None:
     """y = a · b, whose depth is the tokens. Programs sum parts of it, and torch adds those up, in a fixed order."""
     chip, (samples, rows, columns), tokens = chip_for(y), y.shape, a.shape[3]
-    if cover(rows, 16) < chip.least_rows <= columns:  # only the transposed product is tall enough for wgmma
+    if chip.needs_transposing(cover(rows, 16), columns):
         return over_tokens(y.mT, b.mT, a.mT)
     tiles = _tiles(chip, a, b, b.shape[1], rows, USUAL_TOKENS)
     wanted = max(chip.parts_to_fill(samples * _count(tiles, rows, columns)), tile_count(tokens, _LONGEST_SUM))

@@ -114,9 +114,8 @@ def choose(
         if isinstance(answer, Kernel) and name in built_in and name not in primitive.kernels:
             answer = cheaper_later(answer, names[position + 1 : -1]) or answer
         if isinstance(answer, Kernel):
-            return Choice(
-                primitive.qualname, RULE if primitive.is_tangent and name == REFERENCE else name, declined
-            ), answer
+            backend = RULE if primitive.is_tangent and name == REFERENCE else name
+            return Choice(primitive.qualname, backend, declined), answer
         declined[name] = answer
     return Choice(primitive.qualname, None, declined), None
 

@@ -149,8 +149,7 @@ def _size(tensor: Tensor | None, axis: int) -> int:
 
 
 def _goes_by_columns(left: Tensor, rows: int, columns: int) -> bool:
-    """Whether only the transposed product is tall enough for the fastest matrix instruction."""
-    return left.dtype != torch.float32 and rows < chip_for(left).least_rows <= columns
+    return left.dtype != torch.float32 and chip_for(left).needs_transposing(rows, columns)
 
 
 def _is_split(narrow: Any) -> bool:
