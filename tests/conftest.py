@@ -1,6 +1,7 @@
 import gc
 import multiprocessing
 import os
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -40,6 +41,21 @@ def pytest_collection_modifyitems(config, items):
 
         config.hook.pytest_deselected(items=list(filter(is_a_repeat, items)))
         items[:] = [item for item in items if not is_a_repeat(item)]
+
+
+def _in_a_large_frame(run):
+    """From 3.11 on, CPython maps and unmaps a 16 KiB chunk of its stack for each call that crosses a chunk's end.
+
+    Triton's interpreter makes millions of those. A large frame opens a chunk twice its size, which holds them all.
+    """
+    return run()
+
+
+_in_a_large_frame.__code__ = _in_a_large_frame.__code__.replace(co_stacksize=2**15)
+
+
+def pytest_itemcollected(item):
+    item.runtest = partial(_in_a_large_frame, item.runtest)
 
 
 def pytest_collection_finish():
